@@ -104,3 +104,19 @@ EVERY = SLIDING | {
 }
 # Its random numbers follow the shape, so a part of the batch does not pool as in the whole.
 PER_EXAMPLE = [name for name in EVERY if name != "fractional"]
+
+# The same pools with a single window along each axis: all of one axis, and most of the other.
+_ONCE = {"window_shape": (8, 6), "strides": (8, 5)}
+ONE_WINDOW = {
+    f"one window, {name}": functools.partial(getattr(jaxpool, f"{name}_pool"), **_ONCE)
+    for name in ("max", "min", "avg", "lp", "gem", "logsumexp", "median")
+} | {
+    "one window, indices": lambda x: jaxpool.max_pool_with_indices(x, **_ONCE)[1] * x[:, :1, :1],
+    "one window, masked": _masked(jaxpool.avg_pool, **_ONCE),
+    "one window, custom": lambda x: jaxpool.pool(x, _mean_of_squares, **_ONCE),
+    "one window, blur": lambda x: jaxpool.blur_pool(x, (3, 4), 16),
+    "one window, adaptive": lambda x: jaxpool.adaptive_max_pool(x, (1, 3)),
+    "one window, fractional": lambda x: jaxpool.fractional_max_pool(
+        jax.random.key(0), x, (8, 6), 1
+    ),
+}

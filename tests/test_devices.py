@@ -6,12 +6,21 @@ import re
 import jax
 import numpy as np
 import pytest
-from helpers import EVERY, PER_EXAMPLE, SLIDING, assert_close, assert_pairs_close, tied
+from helpers import (
+    EVERY,
+    ONE_WINDOW,
+    PER_EXAMPLE,
+    SLIDING,
+    assert_close,
+    assert_pairs_close,
+    tied,
+)
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxpool
 
 X = tied((4, 8, 8, 4))
+POOLS = EVERY | ONE_WINDOW
 BATCH, CHANNELS = PartitionSpec("d"), PartitionSpec(None, None, None, "d")
 COLLECTIVES = r"\b(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 
@@ -27,7 +36,7 @@ def step(pool, x):
 
 @functools.cache
 def unsharded(name):
-    return jax.device_get(jax.jit(functools.partial(step, EVERY[name]))(X))
+    return jax.device_get(jax.jit(functools.partial(step, POOLS[name]))(X))
 
 
 def sharded(pool, x, kind, spec):
@@ -46,6 +55,25 @@ def test_sharding_other_axes_changes_nothing_and_needs_no_collective(name, kind,
     results, program = sharded(EVERY[name], X, kind, spec)
     assert_pairs_close(results, unsharded(name))
     assert not re.findall(COLLECTIVES, program)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("name", POOLS)
+def test_sharding_a_pooled_axis_changes_nothing(name, axis):
+    spec = PartitionSpec(*[None] * axis, "d")
+    assert_pairs_close(sharded(POOLS[name], X, AxisType.Auto, spec)[0], unsharded(name))
+
+
+@pytest.mark.parametrize(
+    ("pool", "wanted"),
+    [
+        (lambda x: jaxpool.global_avg_pool(x, 0), 37 / 8),
+        (lambda x: jaxpool.lp_pool(x, 8, axes=0), 221**0.5),
+    ],
+)
+def test_one_window_over_a_sharded_axis_reads_every_shard(pool, wanted):
+    x = np.array([1, 2, 3, 9, 4, 5, 6, 7], np.float32)
+    assert_close(sharded(pool, x, AxisType.Auto, BATCH)[0][0], wanted)
 
 
 @pytest.mark.parametrize("name", PER_EXAMPLE)

@@ -30,7 +30,9 @@ def cut(x: Array, ranges: dict[int, range]) -> Array:
         return x
     starts = [0 if r is None else r[0] for r in kept]
     stops = [n if r is None else r[-1] + 1 for r, n in zip(kept, x.shape, strict=True)]
-    return lax.slice(x, starts, stops, [1 if r is None else r.step for r in kept])
+    # On a sharded axis, XLA gives wrong values for a slice of one element with a larger stride.
+    steps = [1 if r is None or len(r) == 1 else r.step for r in kept]
+    return lax.slice(x, starts, stops, steps)
 
 
 class Read(NamedTuple):
