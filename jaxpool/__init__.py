@@ -18,11 +18,11 @@ from jaxpool._pools.blur import blur_pool
 from jaxpool._pools.custom import pool
 from jaxpool._pools.extrema import max_pool, max_pool_with_indices, min_pool
 from jaxpool._pools.fractional import fractional_max_pool
+from jaxpool._pools.global_ import global_avg_pool, global_gem_pool, global_max_pool
 from jaxpool._pools.masks import pool_mask
 from jaxpool._pools.median import median_pool
 from jaxpool._pools.smooth import gem_pool, logsumexp_pool, lp_pool
 from jaxpool._pools.unpool import max_unpool
-from jaxpool._pools.whole import global_avg_pool, global_gem_pool, global_max_pool
 
 __all__ = [
     "adaptive_avg_pool",

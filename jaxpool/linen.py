@@ -12,12 +12,12 @@ from flax import linen
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import OutputShape
 from jaxpool._inspect import linen_models
 from jaxpool._inspect.hooks import Hook
 from jaxpool._inspect.models import LayerGradients, Path, Select
 from jaxpool._layers import options
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import OutputShape
 
 __all__ = [
     "AdaptiveAvgPool",

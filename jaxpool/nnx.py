@@ -12,12 +12,12 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, OutputShape, Ties
 from jaxpool._inspect import nnx_models
 from jaxpool._inspect.hooks import Hook
 from jaxpool._inspect.models import LayerGradients, Path, Select
 from jaxpool._layers import options
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, OutputShape, Ties
 
 __all__ = [
     "AdaptiveAvgPool",

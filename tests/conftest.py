@@ -1,8 +1,14 @@
-import importlib
+import importlib.util
+import sys
 
 import hypothesis
 import jax
 import pytest
+
+from jaxpool._backends import seam
+from jaxpool._backends.cpu import CPU
+from jaxpool._backends.portable import PORTABLE
+from jaxpool._backends.tpu import TPU
 
 jax.config.update("jax_num_cpu_devices", 4)
 # So that convolutions and products on a GPU or TPU meet the same tolerances.
@@ -24,14 +30,28 @@ def torch():
     return importlib.import_module("torch")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # The test extra holds torch on Python 3.11 only. There, its absence is a failure.
+    may_skip = sys.version_info >= (3, 12) and importlib.util.find_spec("torch") is None
     for item in items:
         if "torch" in item.fixturenames:
             item.add_marker("torch")
+            item.add_marker(pytest.mark.skipif(may_skip, reason="torch is not installed"))
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_executables():
     """Thousands of live executables would use up the process's memory maps."""
     yield
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["cpu", "portable", "tpu"])
+def backend(request, monkeypatch):
+    """Compile every pool with one back end, whatever the device."""
+    chosen = {"cpu": CPU, "portable": PORTABLE, "tpu": TPU}[request.param]
+    monkeypatch.setattr(seam, "backend_for", lambda platform, devices: chosen)
+    jax.clear_caches()
+    yield request.param
     jax.clear_caches()

@@ -18,10 +18,12 @@ from helpers import (
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxpool
+from jaxpool import reference
 
 X = tied((4, 8, 8, 4))
 POOLS = EVERY | ONE_WINDOW
 BATCH, CHANNELS = PartitionSpec("d"), PartitionSpec(None, None, None, "d")
+ROWS = PartitionSpec(None, "d")
 COLLECTIVES = r"\b(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 
 
@@ -87,7 +89,7 @@ def test_a_shared_exponent_collects_its_gradient_from_every_device(manual):
     def pool(x, p):
         return jaxpool.lp_pool(x, (2, 2), 1, p=p)
 
-    loops = functools.partial(jaxpool.reference.lp_pool, X, (2, 2), 1)
+    loops = functools.partial(reference.lp_pool, X, (2, 2), 1)
     wanted = (loops(p=2.5 + 1e-6).sum() - loops(p=2.5 - 1e-6).sum()) / 2e-6
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         if manual:
@@ -103,7 +105,7 @@ def test_sharding_a_pooled_axis_exchanges_only_halos(name, window):
     pool = functools.partial(
         getattr(jaxpool, name), window_shape=(size, size), strides=stride, padding=pad
     )
-    results, program = sharded(pool, x, AxisType.Auto, PartitionSpec(None, "d"))
+    results, program = sharded(pool, x, AxisType.Auto, ROWS)
     assert_pairs_close(results, step(pool, x))
     assert set(re.findall(COLLECTIVES, program)) <= ({"collective-permute"} if pad else set())
     sent = re.findall(r"= \w+\[([\d,]+)\]\S* collective-permute", program)
@@ -123,13 +125,77 @@ def test_pools_export_with_a_symbolic_batch(name, platform):
         assert not re.search(r"stablehlo\.\w*scatter", exported.mlir_module())
 
 
-@pytest.mark.parametrize("name", ["max 2/2", "max 3/2/1", "max 3/1 first", "avg", "lp"])
-def test_the_code_for_accelerators_gives_the_same_results(name, monkeypatch):
-    wanted = unsharded(name)
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-    jax.clear_caches()
-    assert_pairs_close(step(EVERY[name], X), wanted)
-    jax.clear_caches()
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("global_avg_pool", {}),
+        ("global_max_pool", {}),
+        ("global_max_pool", {"ties": "first"}),
+        ("global_gem_pool", {}),
+    ],
+)
+def test_global_pools_work_over_an_explicitly_sharded_axis(name, options, masked):
+    options = options | {"axes": (1, 2), "mask": tied((4, 8, 1, 1), 1) > 0 if masked else None}
+    pool, loops = functools.partial(getattr(jaxpool, name), **options), getattr(reference, name)
+    (y, grad), program = sharded(pool, X, AxisType.Explicit, ROWS)
+    wanted = loops(X, **options)
+    assert_pairs_close((y, grad), (wanted, loops.grad(wanted + 3, X, **options)))
+    assert grad.sharding.spec[1] == "d"
+    exchanged = re.findall(r"= (.*?) " + COLLECTIVES, program)
+    shapes = [shape for result, _ in exchanged for shape in re.findall(r"\[([\d,]+)\]", result)]
+    # No more than the outputs, or the mask.
+    assert 0 < max(np.prod([int(n) for n in shape.split(",")]) for shape in shapes) <= 32
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", ["global_max_pool", "global_gem_pool"])
+def test_a_nan_on_any_device_wins_a_global_pool(name, kind):
+    x = np.where(np.eye(8, 9), np.float32("nan"), np.float32(1))
+    pool = functools.partial(getattr(jaxpool, name), axes=0)
+    with jax.set_mesh(mesh_of(kind)):
+        plain = jax.jit(pool)(jax.device_put(x, BATCH))
+    for y in (plain, sharded(pool, x, kind, BATCH)[0][0]):
+        assert_close(y, [np.nan] * 8 + [1])
+
+
+@pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.parametrize("name", ["lp_pool", "global_gem_pool"])
+def test_a_sharded_exponent_works_with_a_replicated_input(name, manual):
+    x, p = X[:1], np.array([1.5, 2, 2.5, 3])
+    options = {"axes": (1, 2), **({"window_shape": 2} if name == "lp_pool" else {"keepdims": True})}
+
+    def pool(x, p):
+        # Inside shard_map, each device pools all the channels with its own exponent.
+        return getattr(jaxpool, name)(x[..., :1] if manual else x, p=p, **options)
+
+    loops = getattr(reference, name)
+    seen = np.broadcast_to(x[..., :1], x.shape) if manual else x
+    grad_x = loops.grad(1, seen, p=p, **options)
+    if manual:
+        grad_x = np.pad(grad_x.sum(-1, keepdims=True), [(0, 0)] * 3 + [(0, 3)])
+    higher, lower = (loops(seen, p=p + h, **options).sum((0, 1, 2)) for h in (1e-6, -1e-6))
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        if manual:
+            pool = jax.shard_map(pool, in_specs=(PartitionSpec(), BATCH), out_specs=CHANNELS)
+        gradient = jax.jit(jax.grad(lambda x, p: pool(x, p).sum(), (0, 1)))
+        got = gradient(x, jax.device_put(p.astype(np.float32), BATCH))
+    assert_pairs_close(got, (grad_x, (higher - lower) / 2e-6), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool", "lp_pool"])
+def test_a_sharded_mask_works_with_a_replicated_input(name):
+    mask = tied((4, 8, 8, 1), 1) > 0
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        gradient = jax.grad(lambda x, mask: getattr(jaxpool, name)(x, (2, 2), mask=mask).sum())
+        got = jax.jit(gradient)(X, jax.device_put(mask, BATCH))
+    assert_close(got, getattr(reference, name).grad(1, X, (2, 2), mask=mask))
+
+
+@pytest.mark.parametrize("name", ["max 3/2/1", "avg masked", "lp", "global max"])
+def test_vmap_over_an_explicitly_sharded_axis_changes_nothing(name):
+    results, _ = sharded(jax.vmap(EVERY[name]), X, AxisType.Explicit, BATCH)
+    assert_pairs_close(results, unsharded(name))
 
 
 def test_an_exported_pool_runs_at_any_batch_size():

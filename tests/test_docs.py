@@ -64,7 +64,7 @@ def test_the_readme_example_prints_what_it_says():
     printed = []
     exec(dict(blocks(PAGES[0]))["python"], {"print": printed.append})
     assert_close(printed[0], [1 / 3, 1 / 3, 1 / 3, 0])
-    assert ((1, 1, 1, 1), np.uint8) in [(e.shape, e.dtype) for e in printed[1].entries]
+    assert [(e.shape, e.dtype) for e in printed[1].entries] == [((1, 1, 1, 1), np.uint8)]
     assert_close(printed[2], printed[0] + 0.1)
 
 

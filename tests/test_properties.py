@@ -79,9 +79,19 @@ def cases(draw, symmetric=False):
     return Case(rng.integers(-2, 3, shape).astype(np.float32), window)
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", ["max_pool", "min_pool", "avg_pool", "lp_pool"])
 @given(case=cases(), data=st.data())
-def test_values_and_gradients_equal_the_reference(name, case, data):
+def test_each_rule_equals_the_reference_on_each_back_end(backend, name, case, data):
+    check_against_reference(name, case, data, eager_too=backend == "cpu")
+
+
+@pytest.mark.parametrize("name", ["median_pool", "gem_pool", "logsumexp_pool"])
+@given(case=cases(), data=st.data())
+def test_the_pools_built_on_those_rules_equal_the_reference(name, case, data):
+    check_against_reference(name, case, data, eager_too=True)
+
+
+def check_against_reference(name, case, data, *, eager_too):
     options = data.draw(OPTIONS[name]) | case.window
     dtype = data.draw(st.sampled_from(["float32", "float32", "bfloat16", "float16", "int8"]))
     x, pool, loops = (
@@ -97,16 +107,20 @@ def test_values_and_gradients_equal_the_reference(name, case, data):
     x, y = jnp.asarray(x, dtype), loops(x, **options)
     # A half-precision result is the exact one, rounded once.
     tolerance = {"rtol": float(jnp.finfo(dtype).eps)} if dtype.endswith("16") else {}
-    assert_pairs_close([pool(x)], [y], **tolerance)
-    if dtype != "int8":
-        both = functools.partial(value_and_gradient, pool)
-        wanted = y, loops.grad(weights(y.shape), x, **options)
-        for run in (both, jax.jit(both)):
-            assert_pairs_close(run(x), wanted, **tolerance)
+    if dtype == "int8":
+        assert_pairs_close([pool(x)], [y])
+        return
+
+    def results(x):
+        return pool(x), *value_and_gradient(pool, x)
+
+    wanted = y, y, loops.grad(weights(y.shape), x, **options)
+    for run in [jax.jit(results)] + [results] * eager_too:
+        assert_pairs_close(run(x), wanted, **tolerance)
 
 
-@given(cases())
-def test_indices_and_masks_equal_the_reference(case):
+@given(case=cases())
+def test_indices_and_masks_equal_the_reference(backend, case):
     wanted = reference.max_pool_with_indices(case.x, **case.window)
     assert_equal(case.pool("max_pool_with_indices")(case.x), wanted)
     mask = case.window.pop("mask")

@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +23,7 @@ from helpers import (
     weights,
 )
 from jax import lax
+from jax.experimental import checkify
 
 import jaxpool
 
@@ -93,23 +97,40 @@ def test_four_hessians_of_a_squared_pool_follow_from_its_gradient(name):
     [
         (jaxpool.max_pool, [[0.5, 0.5, 0], [0.5, 2.5, 0], [0, 0, 0]]),
         (jaxpool.avg_pool, [[0.5, 0.5, 0], [0.5, 1, 0.5], [0, 0.5, 0.5]]),
+        (jaxpool.lp_pool, np.diag([2, 4, 2])),
     ],
 )
-def test_hessians_inside_scan(outer, inner, pool, wanted):
+def test_hessians_inside_scans(outer, inner, pool, wanted):
     loss = in_scan(lambda x: (pool(x, 2, 1, axes=0) ** 2).sum())
-    assert_close(outer(inner(loss))(f32([5, 5, 1])), wanted)
+    for nested in (loss, in_scan(loss)):
+        assert_close(jax.jit(outer(inner(nested)))(f32([5, 5, 1])), wanted)
 
 
-@pytest.mark.parametrize(("outer", "inner"), ORDERS)
-def test_hessians_of_max_inside_nested_scans_are_never_wrong(outer, inner):
-    loss = in_scan(in_scan(lambda x: (jaxpool.max_pool(x, 2, 1, axes=0) ** 2).sum()))
-    try:
-        hessian = outer(inner(loss))(f32([5, 5, 1]))
-    except TypeError as error:
-        # The documented limit.
-        assert (outer, inner) == (jax.jacfwd, jax.jacrev) and "forward-mode" in str(error)
-    else:
-        assert_close(hessian, [[0.5, 0.5, 0], [0.5, 2.5, 0], [0, 0, 0]])
+def test_gradients_and_hessians_under_the_new_checkpoint():
+    tests = "(first_derivatives and (3/2/1 or avg or lp or global)) or hessians_inside_scans"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        tests,
+    ]
+    result = subprocess.run(
+        command, env=os.environ | {"JAX_REMAT3": "1"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_checkify_finds_no_fault_in_a_gradient(name):
+    both = functools.partial(value_and_gradient, EVERY[name])
+    error, results = jax.jit(checkify.checkify(both, checkify.all_checks))(X)
+    assert error.get() is None
+    assert_pairs_close(results, both(X))
 
 
 @pytest.mark.parametrize("scanned", [False, True])

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
 from jaxpool._inspect.hooks import check_callable, float_part
+from jaxpool._windows import arguments
 
 _MOST_ELEMENTS = 256
 _TOLERANCE = 0.01

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
-from jaxpool._core.arguments import is_traced
+from jaxpool._windows.arguments import is_traced
 
 Hook = Callable[[Any, Any, Any], Any]
 

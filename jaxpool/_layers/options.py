@@ -10,8 +10,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, OutputShape, Padding, Ties
 from jaxpool._pools import (
     adaptive,
     average,
@@ -19,11 +17,13 @@ from jaxpool._pools import (
     custom,
     extrema,
     fractional,
+    global_,
     median,
     smooth,
     unpool,
-    whole,
 )
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, OutputShape, Padding, Ties
 
 
 @dataclass_transform(eq_default=False)
@@ -152,18 +152,18 @@ class AdaptiveMaxPoolWithIndices(AdaptiveAvgPool, function=adaptive.adaptive_max
     ties: Ties = "first"
 
 
-class GlobalAvgPool(Options, function=whole.global_avg_pool):
+class GlobalAvgPool(Options, function=global_.global_avg_pool):
     axes: Ints
     _: KW_ONLY
     keepdims: bool = False
 
 
-class GlobalMaxPool(GlobalAvgPool, function=whole.global_max_pool):
+class GlobalMaxPool(GlobalAvgPool, function=global_.global_max_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
 
-class GlobalGeMPool(GlobalAvgPool, function=whole.global_gem_pool):
+class GlobalGeMPool(GlobalAvgPool, function=global_.global_gem_pool):
     _: KW_ONLY
     p: Any = 3.0
     eps: float = 1e-6

@@ -3,11 +3,11 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, OutputShape, Ties
-from jaxpool._core.window import Window
-from jaxpool._pools.average import window_mean
+from jaxpool._pools.average import pool_mean
 from jaxpool._pools.extrema import pool_extrema
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, OutputShape, Ties
+from jaxpool._windows.window import Window
 
 
 def adaptive_avg_pool(
@@ -27,7 +27,7 @@ def adaptive_avg_pool(
         Array([1.5, 3. , 4.5], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    return window_mean(Window.adaptive(x.shape, output_shape, axes), x, None)
+    return pool_mean(Window.adaptive(x.shape, output_shape, axes), x, None)
 
 
 def adaptive_max_pool(

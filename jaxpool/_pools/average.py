@@ -1,33 +1,15 @@
 """Sliding means."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments, dtypes
-from jaxpool._core.arguments import Ints, Padding
-from jaxpool._core.sums import window_count, window_sum
-from jaxpool._core.window import Window
+from jaxpool._rules.mean import window_mean
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, Padding
+from jaxpool._windows.window import Window
 
-
-@functools.partial(jax.jit, static_argnames=("window", "with_padding", "divisor"))
-def window_mean(
-    window: Window,
-    x: Array,
-    mask: Array | None,
-    with_padding: bool = False,
-    divisor: int | None = None,
-) -> Array:
-    values = x.astype(dtypes.sum_dtype(x.dtype))
-    total = window_sum(window, values if mask is None else jnp.where(mask, values, 0))
-    if divisor is None:
-        mean = total / window_count(window, mask, x.ndim, total.dtype, with_padding=with_padding)
-    else:
-        mean = total / float(divisor)
-    return mean.astype(dtypes.mean_dtype(x.dtype))
+pool_mean = jax.jit(window_mean, static_argnames=("window", "with_padding", "divisor"))
 
 
 def avg_pool(
@@ -58,10 +40,12 @@ def avg_pool(
         Array([4., 6., 3.], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
+    window = Window.parse(
+        x.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
+    )
     with_padding = arguments.flag("count_include_pad", count_include_pad)
     if divisor_override is not None:
-        divisor_override = arguments.whole("divisor_override", divisor_override, 1)
-    return window_mean(
+        divisor_override = arguments.integer("divisor_override", divisor_override, 1)
+    return pool_mean(
         window, x, arguments.checked_mask(mask, x.shape), with_padding, divisor_override
     )

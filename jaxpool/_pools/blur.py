@@ -1,6 +1,5 @@
 """Anti-aliased downsampling."""
 
-import dataclasses
 import functools
 import math
 
@@ -9,14 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments, dtypes
-from jaxpool._core.arguments import Ints
-from jaxpool._core.fusion import stored
-from jaxpool._core.geometry import Slide
-from jaxpool._core.grid import Grid
-from jaxpool._core.plan import MOST_TAPS
-from jaxpool._core.stencil import SUM
-from jaxpool._core.window import Window
+from jaxpool._windows import arguments, dtypes
+from jaxpool._windows.arguments import Ints
+from jaxpool._windows.geometry import Slide
+from jaxpool._windows.plan import MOST_TAPS
+from jaxpool._windows.slicing import cut
+from jaxpool._windows.window import Window
 
 # torch's names for the modes, then NumPy's.
 _PAD_MODES = {
@@ -30,6 +27,7 @@ _PAD_MODES = {
 
 
 def _blur_axis(slide: Slide, x: Array) -> Array:
+    """`x` is already padded."""
     size = min(slide.size, MOST_TAPS)
 
     def average_neighbours(x: Array, _: None) -> tuple[Array, None]:
@@ -39,19 +37,20 @@ def _blur_axis(slide: Slide, x: Array) -> Array:
         # Each round adds a tap to the binomial filter. No window reaches what wraps around.
         x, _ = lax.scan(average_neighbours, x, length=slide.size - size)
     weights = [math.comb(size - 1, tap) / 2 ** (size - 1) for tap in range(size)]
-    return Grid((slide.taps(0, size),)).fold_taps(lambda tap, x: x * weights[tap], [x], [], SUM)
+    reach = slide.count * slide.stride
+    taps = (cut(x, {slide.axis: range(tap, tap + reach, slide.stride)}) for tap in range(size))
+    return functools.reduce(lax.add, (tap * w for tap, w in zip(taps, weights, strict=True)))
 
 
 @functools.partial(jax.jit, static_argnames=("window", "mode"))
 def _blur(window: Window, x: Array, mode: str) -> Array:
-    y = x.astype(dtypes.sum_dtype(x.dtype))
+    y = dtypes.widened(x)
     for slide in window.slides:
         assert isinstance(slide, Slide)
         widths = [
             (slide.low, slide.high) if axis == slide.axis else (0, 0) for axis in range(x.ndim)
         ]
-        y = stored(jnp.pad(y, widths, mode))
-        y = _blur_axis(dataclasses.replace(slide, length=y.shape[slide.axis], low=0, high=0), y)
+        y = _blur_axis(slide, jnp.pad(y, widths, mode))
     return y.astype(dtypes.mean_dtype(x.dtype))
 
 

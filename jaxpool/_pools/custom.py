@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, Padding
-from jaxpool._core.patches import window_patches
-from jaxpool._core.window import Window
+from jaxpool._rules.patches import window_patches
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, Padding
+from jaxpool._windows.window import Window
 
 Reducer = Callable[[Array, Array], Array]
 

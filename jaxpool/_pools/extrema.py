@@ -4,10 +4,10 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, Padding, Ties
-from jaxpool._core.extremum import Extremum, window_extremum
-from jaxpool._core.window import Window
+from jaxpool._rules.max import Extremum, window_extremum
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, Padding, Ties
+from jaxpool._windows.window import Window
 
 _extremum = jax.jit(window_extremum, static_argnames=("window", "ties", "largest", "with_indices"))
 
@@ -67,7 +67,9 @@ def max_pool(
         Array([0. , 0.5, 0.5, 0. ], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
+    window = Window.parse(
+        x.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
+    )
     return pool_extrema(window, x, mask, ties).values
 
 
@@ -90,7 +92,9 @@ def min_pool(
         Array([1, 2], dtype=int32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
+    window = Window.parse(
+        x.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
+    )
     return pool_extrema(window, x, mask, ties, largest=False).values
 
 

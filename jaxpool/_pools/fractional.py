@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, OutputShape, Ties
-from jaxpool._core.extremum import Extremum
-from jaxpool._core.slicing import along
-from jaxpool._core.window import Window, output_lengths
 from jaxpool._pools.extrema import pool_extrema
+from jaxpool._rules.indexed import take_along
+from jaxpool._rules.max import Extremum
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, OutputShape, Ties
+from jaxpool._windows.slicing import along
+from jaxpool._windows.window import Window, output_lengths
 
 
 def fractional_windows(
@@ -56,7 +57,7 @@ def pool_fractions(
         place = along(slide.axis, x.ndim, jnp.arange(count, dtype=samples.dtype))
         starts = ((place + sample) * step).astype(np.int32) - (sample * step).astype(np.int32)
         starts = jnp.where(place == count - 1, last, starts)
-        take = functools.partial(jnp.take_along_axis, indices=starts, axis=slide.axis, mode="clip")
+        take = functools.partial(take_along, places=starts, axis=slide.axis)
         result = jax.tree.map(take, result)
     return result
 

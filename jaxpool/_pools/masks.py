@@ -4,10 +4,10 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, Padding
-from jaxpool._core.extremum import window_any
-from jaxpool._core.window import Window
+from jaxpool._rules.max import window_any
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, Padding
+from jaxpool._windows.window import Window
 
 _any = jax.jit(window_any, static_argnames="window")
 
@@ -31,5 +31,7 @@ def pool_mask(
         Array([ True,  True, False], dtype=bool)
     """
     mask = arguments.as_array("mask", mask)
-    window = Window.parse(mask.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
+    window = Window.parse(
+        mask.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
+    )
     return _any(window, arguments.checked_mask(mask, mask.shape))

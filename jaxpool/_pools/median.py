@@ -8,16 +8,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments, dtypes
-from jaxpool._core.arguments import Ints, Padding, Ties
-from jaxpool._core.extremum import window_extremum
-from jaxpool._core.patches import window_patches
-from jaxpool._core.window import Window
+from jaxpool._rules.max import window_extremum
+from jaxpool._rules.patches import window_patches
+from jaxpool._windows import arguments, dtypes
+from jaxpool._windows.arguments import Ints, Padding, Ties
+from jaxpool._windows.window import Window
 
 
 @functools.partial(jax.jit, static_argnames=("window", "ties"))
 def _median(window: Window, x: Array, mask: Array | None, ties: str) -> Array:
-    values, valid = window_patches(window, x.astype(dtypes.sum_dtype(x.dtype)), mask)
+    values, valid = window_patches(window, dtypes.widened(x), mask)
     keys = jnp.where(valid, lax.stop_gradient(values), np.inf)
     ranks = lax.broadcasted_iota(np.int32, keys.shape, x.ndim) + jnp.zeros_like(keys, np.int32)
     count, ordered = valid.sum(-1, keepdims=True, dtype=np.int32), jnp.sort(keys)
@@ -26,9 +26,8 @@ def _median(window: Window, x: Array, mask: Array | None, ties: str) -> Array:
         # The maximum of the taps that equal it: that brings the tie rules, and lets NaN win.
         value = jnp.where(ranks == rank, ordered, 0).sum(-1, keepdims=True)
         holders = valid & ((keys == value) | jnp.isnan(keys))
-        return window_extremum(
-            Window.whole(values.shape, -1), values, holders, ties
-        ).values.squeeze(-1)
+        taps = Window.adaptive(values.shape, 1, -1)
+        return window_extremum(taps, values, holders, ties).values.squeeze(-1)
 
     low, high = at_rank((count - 1) // 2), at_rank(count // 2)
     # Halving first would lose the smallest floats, and adding first the largest.

@@ -8,53 +8,31 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments, dtypes
-from jaxpool._core.arguments import Ints, Padding
-from jaxpool._core.exponent import Exponent
-from jaxpool._core.extremum import window_any, window_extremum
-from jaxpool._core.kernels import Exponential, Kernel, Power, power
-from jaxpool._core.scaled import scaled_mean
-from jaxpool._core.sums import window_count
-from jaxpool._core.window import Window
+from jaxpool._rules.kernels import Exponential, Power, power
+from jaxpool._rules.max import window_extremum
+from jaxpool._rules.norm import Norm, window_norm
+from jaxpool._windows import arguments, dtypes
+from jaxpool._windows.arguments import Ints, Padding
+from jaxpool._windows.exponent import Exponent
+from jaxpool._windows.window import Window
 
 
-def _apply(
-    window: Window, kernel: Kernel, x: Array, mask: Array | None, p: Exponent, *, is_mean: bool
-) -> Array:
-    """`x` is a float of at least 32 bits."""
-    value = jnp.asarray(p.value, x.dtype)
+@functools.partial(jax.jit, static_argnames=("window", "norm"))
+def _smooth(window: Window, norm: Norm, x: Array, mask: Array | None, p: Exponent) -> Array:
+    value = jnp.asarray(p.value, dtypes.sum_dtype(x.dtype))
     value = value.reshape((1,) * (x.ndim - value.ndim) + value.shape)
     is_usable = jnp.isfinite(value) & (value > 0)
-    count = window_count(window, mask, x.ndim, x.dtype) if is_mean else jnp.ones((), x.dtype)
-    present = x if mask is None else jnp.where(mask, x, kernel.absent)
 
-    y = scaled_mean(window, kernel, present, jnp.where(is_usable, value, 1), count)
+    y = window_norm(window, norm, x, jnp.where(is_usable, value, 1), mask)
     if p.is_traced:
         # A NaN constant would trip jax_debug_nans even where it is not chosen.
-        y = y * jnp.sqrt(jnp.where(is_usable, 1, -1).astype(x.dtype))
+        y = y * jnp.sqrt(jnp.where(is_usable, 1, -1).astype(y.dtype))
     if p.has_inf:
-        # Unlike abs, this has no gradient at 0.
-        magnitude = present * jnp.sign(present) if isinstance(kernel, Power) else present
-        y = jnp.where(is_usable, y, window_extremum(window, magnitude, mask, "split").values)
-    return y if mask is None else jnp.where(window_any(window, mask), y, 0)
-
-
-@functools.partial(jax.jit, static_argnames="window")
-def _lp(window: Window, x: Array, mask: Array | None, p: Exponent) -> Array:
-    y = _apply(window, power(p.whole), x.astype(dtypes.sum_dtype(x.dtype)), mask, p, is_mean=False)
-    return y.astype(dtypes.mean_dtype(x.dtype))
-
-
-@functools.partial(jax.jit, static_argnames=("window", "eps"))
-def _gem(window: Window, x: Array, mask: Array | None, p: Exponent, eps: float) -> Array:
-    values = x.astype(dtypes.sum_dtype(x.dtype))
-    y = _apply(window, power(p.whole), jnp.where(values < eps, eps, values), mask, p, is_mean=True)
-    return y.astype(dtypes.mean_dtype(x.dtype))
-
-
-@functools.partial(jax.jit, static_argnames="window")
-def _logsumexp(window: Window, x: Array, mask: Array | None, p: Exponent) -> Array:
-    y = _apply(window, Exponential(), x.astype(dtypes.sum_dtype(x.dtype)), mask, p, is_mean=True)
+        elements = norm.elements(x, mask)
+        if isinstance(norm.kernel, Power):
+            # Unlike abs, this has no gradient at 0.
+            elements *= jnp.sign(elements)
+        y = jnp.where(is_usable, y, window_extremum(window, elements, mask, "split").values)
     return y.astype(dtypes.mean_dtype(x.dtype))
 
 
@@ -64,7 +42,8 @@ def pool_gem(window: Window, x: Array, mask: ArrayLike | None, p: ArrayLike, eps
     if not 0 <= eps < np.inf:
         raise ValueError(f"eps must be finite and not negative, got {eps}. The usual one is 1e-6.")
     exponent = Exponent.parse("p", p, x.shape, window.axes)
-    return _gem(window, x, arguments.checked_mask(mask, x.shape), exponent, eps)
+    norm = Norm(power(exponent.small_power), per=1, floor=eps)
+    return _smooth(window, norm, x, arguments.checked_mask(mask, x.shape), exponent)
 
 
 def lp_pool(
@@ -97,7 +76,8 @@ def lp_pool(
     x = arguments.real_array("x", x)
     window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
     exponent = Exponent.parse("p", p, x.shape, window.axes)
-    return _lp(window, x, arguments.checked_mask(mask, x.shape), exponent)
+    norm = Norm(power(exponent.small_power))
+    return _smooth(window, norm, x, arguments.checked_mask(mask, x.shape), exponent)
 
 
 def gem_pool(
@@ -157,4 +137,5 @@ def logsumexp_pool(
     x = arguments.real_array("x", x)
     window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
     exponent = Exponent.parse("sharpness", sharpness, x.shape, window.axes)
-    return _logsumexp(window, x, arguments.checked_mask(mask, x.shape), exponent)
+    norm = Norm(Exponential(), per=1)
+    return _smooth(window, norm, x, arguments.checked_mask(mask, x.shape), exponent)

@@ -1,40 +1,19 @@
 """Putting pooled values back where they came from."""
 
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, OutputShape
-from jaxpool._core.window import output_lengths
+from jaxpool._rules.indexed import unpool
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, OutputShape
+from jaxpool._windows.window import output_lengths
 
-
-def _unpool_plane(size: int, values: Array, indices: Array) -> Array:
-    # JAX would wrap a negative index; one past the end is dropped.
-    indices = jnp.where((indices < 0) | (indices > size - 1), size, indices.astype(np.uint32))
-    # Which of two writes to one place lands is up to the backend, but their maximum is not.
-    order = lax.iota(np.int32, values.size) + jnp.zeros_like(values, np.int32)
-    last = jnp.zeros_like(order, shape=size).at[indices].max(order, mode="drop")
-    indices = jnp.where(last.at[indices].get(mode="clip") == order, indices, size)
-    empty = jnp.zeros_like(values, shape=size)
-    return (empty.at[indices].max if values.dtype == bool else empty.at[indices].add)(
-        values, mode="drop"
-    )
-
-
-@functools.partial(jax.jit, static_argnames=("axes", "lengths"))
-def _unpool(y: Array, indices: Array, axes: tuple[int, ...], lengths: tuple[int, ...]) -> Array:
-    planes, ends = y.ndim - len(axes), tuple(range(-len(axes), 0))
-    unpool = functools.partial(_unpool_plane, math.prod(lengths))
-    for _ in range(planes):
-        unpool = jax.vmap(unpool)
-    flat = unpool(*(lax.collapse(jnp.moveaxis(a, axes, ends), planes) for a in (y, indices)))
-    return jnp.moveaxis(flat.reshape(*flat.shape[:planes], *lengths), ends, axes)
+_unpool = jax.jit(unpool, static_argnames=("axes", "lengths"))
 
 
 def max_unpool(

@@ -8,19 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpool._core import dtypes
-from jaxpool._core.extremum import window_extremum
-from jaxpool._core.kernels import power
-from jaxpool._core.patches import window_patches
-from jaxpool._core.scaled import scaled_mean
-from jaxpool._core.sums import plain_sum, window_count
-from jaxpool._core.window import Window
+from jaxpool._rules.kernels import power
+from jaxpool._rules.max import window_extremum
+from jaxpool._rules.mean import window_count, window_sum
+from jaxpool._rules.norm import Norm, window_norm
+from jaxpool._rules.patches import window_patches
+from jaxpool._windows import dtypes
+from jaxpool._windows.exponent import SMALL_POWERS
+from jaxpool._windows.window import Window
 
 
 @functools.partial(jax.jit, static_argnames=("window", "with_padding", "divisor"))
 def truncated_mean(window: Window, x: Array, with_padding: bool, divisor: int | None) -> Array:
     wide = jnp.result_type(int if jnp.issubdtype(x.dtype, jnp.signedinteger) else "uint")
-    total = plain_sum(window, x.astype(wide))
+    total = window_sum(window, x.astype(wide))
     count = divisor or window_count(window, None, x.ndim, wide, with_padding=with_padding)
     return lax.div(total, jnp.asarray(count, wide) + jnp.zeros_like(total)).astype(x.dtype)
 
@@ -38,12 +39,12 @@ def signed_norm(window: Window, x: Array, p: float) -> Array:
         magnitude = x if x.dtype == bool else x * jnp.sign(x)
         return window_extremum(window, magnitude, None, "first", largest=p > 0).values
 
-    values = x.astype(dtypes.sum_dtype(x.dtype))
-    part = window_count(window, None, x.ndim, values.dtype) / window.size
+    values = dtypes.widened(x)
     if p > 0 and p % 2 == 0:
-        kernel = power(int(p) if p <= 4 else None)
-        y = scaled_mean(window, kernel, values, jnp.full((1,) * x.ndim, p, values.dtype), part)
+        norm = Norm(power(int(p) if p in SMALL_POWERS else None), per=window.size)
+        y = window_norm(window, norm, x, jnp.full((1,) * x.ndim, p, values.dtype), None)
     else:
+        part = window_count(window, None, x.ndim, values.dtype) / window.size
         y = _norm_of_taps(*window_patches(window, values, None), p, part)
     return y.astype(dtypes.mean_dtype(x.dtype))
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpool._core import arguments, dtypes
-from jaxpool._core.window import Window
 from jaxpool._pools import adaptive, average, extrema, fractional, unpool
+from jaxpool._windows import arguments, dtypes
+from jaxpool._windows.window import Window
 from jaxpool.compat import _torch_arithmetic as arithmetic
 
 
@@ -29,7 +29,7 @@ def _ints(
 ) -> tuple[int, ...]:
     if one_serves and arguments.is_sequence(value) and len(value) == 1:
         value = value[0]
-    return tuple(arguments.whole(name, n, minimum) for n in arguments.entries(name, value, rank))
+    return tuple(arguments.integer(name, n, minimum) for n in arguments.entries(name, value, rank))
 
 
 def _sliding(rank: int, kernel_size: Any, stride: Any, padding: Any) -> tuple[Any, Any, Any]:
@@ -78,7 +78,9 @@ def avg_pool(
     window = Window.parse(x.shape, sizes, strides, pads, 1, ceil_mode, axes)
     with_padding = arguments.flag("count_include_pad", count_include_pad)
     divisor = (
-        None if divisor_override is None else arguments.whole("divisor_override", divisor_override)
+        None
+        if divisor_override is None
+        else arguments.integer("divisor_override", divisor_override)
     )
     if divisor == 0:
         raise ValueError("divisor_override must not be 0. Pass None for the usual divisor.")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core.arguments import is_sequence
 from jaxpool._pools import average, extrema
+from jaxpool._windows.arguments import is_sequence
 
 __all__ = ["avg_pool", "max_pool", "min_pool"]
 

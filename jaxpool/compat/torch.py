@@ -15,7 +15,7 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core.arguments import Ints, OutputShape
+from jaxpool._windows.arguments import Ints, OutputShape
 from jaxpool.compat import _torch_rules as rules
 
 __all__ = [

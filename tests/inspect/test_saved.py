@@ -5,7 +5,7 @@ import pytest
 from flax import linen, nnx
 from helpers import EVERY, f32, normal
 
-from jaxpool import avg_pool, max_pool, saved_for_backward
+from jaxpool import avg_pool, global_max_pool, max_pool, saved_for_backward
 
 # The six benchmark cases, with the bytes that max pooling may save per output.
 CASES = [
@@ -84,3 +84,39 @@ def test_models_and_plain_values_serve_as_arguments():
         (4, 3): True,
         (2, 5): False,
     }
+
+
+def test_a_single_window_saves_a_single_byte():
+    assert saved_for_backward(lambda x: max_pool(x, (2, 2)), normal((1, 2, 2, 1))).nbytes == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.vmap], ids=["eager", "jit", "vmap"])
+def test_a_mask_costs_no_more_than_itself(wrap):
+    x, mask = normal((8, 32, 32, 16)), normal((32, 32, 1)) > 0
+
+    def saved(pool, **options):
+        def fn(x):
+            return pool(x, (2, 2), mask=mask.reshape((1,) * (x.ndim - 3) + mask.shape), **options)
+
+        return saved_for_backward(wrap(fn), x).nbytes
+
+    assert saved(max_pool) == x.size // 4
+    assert saved(avg_pool) == saved(avg_pool, padding=1) == mask.size
+
+
+@pytest.mark.parametrize("name", ["avg", "adaptive avg", "global avg"])
+def test_an_average_saves_nothing_at_all(name):
+    assert saved_for_backward(EVERY[name], normal((2, 8, 8, 3))).nbytes == 0
+
+
+@pytest.mark.parametrize("ties", ["split", "first"])
+def test_a_global_max_saves_a_byte_per_element(ties):
+    x = normal((2, 8, 8, 3))
+    assert saved_for_backward(lambda x: global_max_pool(x, (1, 2), ties=ties), x).nbytes == x.size
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_norm_saves_its_input_as_it_came_and_two_numbers_per_window(dtype):
+    x = jnp.ones((2, 8, 8, 3), dtype)
+    report = saved_for_backward(EVERY["gem"], x)
+    assert report.nbytes == x.nbytes + x.size // 4 * (x.dtype.itemsize + 4) + 4

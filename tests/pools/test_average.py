@@ -1,7 +1,17 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_equal, assert_matches_reference, f32, normal
+from helpers import (
+    EVERY,
+    assert_close,
+    assert_equal,
+    assert_matches_reference,
+    f32,
+    grad_of_sum,
+    normal,
+    weights,
+)
 
 from jaxpool import avg_pool
 
@@ -42,3 +52,23 @@ def test_an_infinity_stays_in_its_own_windows():
 def test_long_windows_match_the_reference(count_include_pad):
     options = {"ceil_mode": True, "count_include_pad": count_include_pad}
     assert_matches_reference("avg_pool", normal((45, 30, 1)), (37, 19), (5, 4), (20, 3), **options)
+
+
+@pytest.mark.parametrize("name", ["avg", "avg masked", "adaptive avg", "global avg"])
+def test_averages_transpose(name):
+    x = normal((1, 8, 8, 2))
+    y = EVERY[name](x)
+    (transposed,) = jax.linear_transpose(EVERY[name], x)(weights(y.shape))
+    columns = jax.vmap(EVERY[name])(np.eye(x.size, dtype=np.float32).reshape(-1, *x.shape))
+    assert_close(transposed.ravel(), columns.reshape(x.size, -1) @ weights(y.shape).ravel())
+
+
+def test_gmres_solves_through_an_average():
+    matrix = np.eye(6) + (np.eye(6, k=-1) + np.eye(6) + np.eye(6, k=1)) / 3
+
+    def solve(b):
+        return jax.scipy.sparse.linalg.gmres(lambda x: x + avg_pool(x, 3, 1, 1, axes=0), b)[0]
+
+    b = normal(6)
+    assert_close(solve(b), np.linalg.solve(matrix, b), atol=1e-5)
+    assert_close(grad_of_sum(solve, b), np.linalg.solve(matrix.T, np.ones(6)), atol=1e-5)

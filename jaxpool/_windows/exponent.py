@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpool._core import arguments
+from jaxpool._windows import arguments
 
-_WHOLE = (1, 2, 3, 4)
+# These powers are taken by multiplication; any other takes logarithms.
+SMALL_POWERS = (1, 2, 3, 4)
 
 
 @jax.tree_util.register_dataclass
@@ -20,7 +21,7 @@ class Exponent:
     value: Any
     is_traced: bool = dataclasses.field(metadata={"static": True})
     has_inf: bool = dataclasses.field(default=False, metadata={"static": True})
-    whole: int | None = dataclasses.field(default=None, metadata={"static": True})
+    small_power: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def parse(cls, name: str, p: Any, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Exponent":
@@ -46,9 +47,12 @@ class Exponent:
             single = value.astype(np.float32)
         if not np.all(single >= np.finfo(np.float32).tiny):
             raise ValueError(f"{name} must be positive, or inf, got {p!r}.")
-        whole = int(value) if value.ndim == 0 and value in _WHOLE else None
+        small_power = int(value) if value.ndim == 0 and value in SMALL_POWERS else None
         return cls(
-            np.where(np.isinf(single), single, value), False, bool(np.isinf(single).any()), whole
+            np.where(np.isinf(single), single, value),
+            False,
+            bool(np.isinf(single).any()),
+            small_power,
         )
 
 

@@ -3,12 +3,12 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpool._core import arguments
-from jaxpool._core.arguments import Ints, Ties
-from jaxpool._core.window import Window
-from jaxpool._pools.average import window_mean
+from jaxpool._pools.average import pool_mean
 from jaxpool._pools.extrema import pool_extrema
 from jaxpool._pools.smooth import pool_gem
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ints, Ties
+from jaxpool._windows.window import Window
 
 
 def _shaped(y: Array, window: Window, keepdims: bool) -> Array:
@@ -26,8 +26,8 @@ def global_avg_pool(
         Array([2., 4.], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    window = Window.whole(x.shape, axes)
-    return _shaped(window_mean(window, x, arguments.checked_mask(mask, x.shape)), window, keepdims)
+    window = Window.global_(x.shape, axes)
+    return _shaped(pool_mean(window, x, arguments.checked_mask(mask, x.shape)), window, keepdims)
 
 
 def global_max_pool(
@@ -40,7 +40,7 @@ def global_max_pool(
 ) -> Array:
     """Take the maximum over `axes`. `mask` and `ties` are as in `max_pool`."""
     x = arguments.real_array("x", x)
-    window = Window.whole(x.shape, axes)
+    window = Window.global_(x.shape, axes)
     return _shaped(pool_extrema(window, x, mask, ties).values, window, keepdims)
 
 
@@ -55,5 +55,5 @@ def global_gem_pool(
 ) -> Array:
     """Take the generalised mean over `axes`. `mask`, `p` and `eps` are as in `gem_pool`."""
     x = arguments.real_array("x", x)
-    window = Window.whole(x.shape, axes)
+    window = Window.global_(x.shape, axes)
     return _shaped(pool_gem(window, x, mask, p, eps), window, keepdims)

@@ -5,14 +5,10 @@ takes one. That repays the conversion where each element is compared many times.
 """
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-
-def float_bits(x: Array) -> Array:
-    """The bits of each float, as a signed integer of the same width."""
-    return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+from jaxpool._windows.dtypes import float_bits
 
 
 def _mirror(bits: Array) -> Array:
@@ -28,7 +24,3 @@ def to_keys(x: Array, *, largest: bool) -> Array:
 
 def from_keys(keys: Array, dtype: DTypeLike, *, largest: bool) -> Array:
     return lax.bitcast_convert_type(_mirror(keys if largest else -keys), dtype)
-
-
-def is_nan_key(keys: Array) -> Array:
-    return keys == jnp.iinfo(keys.dtype).max

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,12 +14,21 @@ def ceil_div(a: Any, b: int) -> Any:
     return -(-a // b)
 
 
+def is_surely_at_least(length: Any, least: int) -> bool:
+    """Whether `length`, which may be symbolic, is known to be at least `least`."""
+    try:
+        return length >= least
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
 @dataclasses.dataclass(frozen=True)
 class Slide:
     """Evenly spaced windows: tap `j` of window `w` is at `w * stride + j * dilation - low`.
 
     `low` and `high` are the requested padding. Under `ceil_mode` the last window may hang over
-    `high`; in the parts of a long window, `low` may be negative.
+    `high`; in the parts of a long window, `low` may be negative. Under `jax.export`, `length`
+    may be symbolic, and then `count`, `low` and `high` too.
     """
 
     axis: int
@@ -31,6 +41,21 @@ class Slide:
     high: int = 0
 
     @property
+    def is_symbolic(self) -> bool:
+        return not isinstance(self.length, int)
+
+    @property
+    def is_global(self) -> bool:
+        """Whether there is one window, and it is exactly the axis."""
+        return (self.count, self.size, self.dilation, self.low, self.high) == (
+            1,
+            self.length,
+            1,
+            0,
+            0,
+        )
+
+    @property
     def span(self) -> int:
         return self.dilation * (self.size - 1) + 1
 
@@ -41,7 +66,17 @@ class Slide:
 
     @property
     def is_padded(self) -> bool:
-        return self.low > 0 or self.overhang > 0
+        return not (is_surely_at_least(-self.low, 0) and is_surely_at_least(-self.overhang, 0))
+
+    @property
+    def pads(self) -> tuple[int, int]:
+        """What to add at each end, so that every tap of every window is there."""
+        if self.is_symbolic:
+            fitting = (self.low + self.length + self.high - self.span) // self.stride + 1
+            # The requested padding is mostly a plain number, where the overhang is not.
+            if fitting == self.count:
+                return self.low, self.high
+        return jax.core.max_dim(self.low, 0), jax.core.max_dim(self.overhang, 0)
 
     def offset(self, tap: int) -> int:
         return tap * self.dilation - self.low
@@ -52,7 +87,20 @@ class Slide:
         stop = min(self.count, ceil_div(self.length - offset, self.stride))
         return range(max(0, ceil_div(-offset, self.stride)), stop)
 
+    def elements(self, tap: int, windows: range) -> range:
+        """Where `tap` is in each of `windows`."""
+        at = self.offset(tap)
+        return range(at + windows.start * self.stride, at + windows.stop * self.stride, self.stride)
+
     def has_empty_window(self) -> bool:
+        """Whether a window holds only padding; for a symbolic length, whether one might."""
+        if self.is_symbolic:
+            is_wide = any(
+                isinstance(pad, int) and pad >= self.span for pad in (self.low, self.high)
+            )
+            return is_wide or (
+                self.is_padded and not is_surely_at_least(self.length, self.dilation)
+            )
         if self.span <= self.low or (self.count - 1) * self.stride >= self.low + self.length:
             return True
         if self.dilation <= self.length:
@@ -85,6 +133,8 @@ class Slide:
 
     def trimmed(self) -> "Slide":
         """Without the taps that are padding in every window, and with no needless stride."""
+        if self.is_symbolic:
+            return self
         first = max(0, ceil_div(self.low - (self.count - 1) * self.stride, self.dilation))
         slide = self.taps(first, min(self.size, ceil_div(self.length + self.low, self.dilation)))
         return dataclasses.replace(
@@ -92,6 +142,11 @@ class Slide:
             stride=self.stride if self.count > 1 else self.length,
             dilation=self.dilation if slide.size > 1 else 1,
         )
+
+    def mirrored(self) -> "Slide":
+        """For a stride of 1: windows over the outputs, each of which holds one element's covers."""
+        low = self.span - 1 - self.low
+        return Slide(self.axis, self.count, self.length, self.size, 1, self.dilation, low)
 
     def factor(self, size: int, repeats: int) -> tuple["Slide", "Slide"]:
         """The first `size * repeats` taps, as short windows and then windows over those."""
@@ -111,6 +166,9 @@ class Bins:
     length: int
     count: int
 
+    is_symbolic = False
+    is_global = False
+
     def edges(self) -> tuple[np.ndarray, np.ndarray]:
         scaled = np.arange(self.count + 1) * self.length
         return scaled[:-1] // self.count, ceil_div(scaled[1:], self.count)
@@ -129,3 +187,25 @@ class Bins:
     def tap_counts(self, *, with_padding: bool) -> Array:
         starts, stops = self.edges()
         return jnp.asarray(stops - starts)
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeAxis:
+    """The one window of a global pool. Its length may be symbolic, and its axis sharded."""
+
+    axis: int
+    length: int
+
+    count = 1
+    is_global = True
+
+    @property
+    def is_symbolic(self) -> bool:
+        return not isinstance(self.length, int)
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def tap_counts(self, *, with_padding: bool) -> int:
+        return self.length

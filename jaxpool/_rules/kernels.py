@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpool._core.keys import float_bits
+from jaxpool._windows.dtypes import float_bits
 
 
 class Kernel(Protocol):
@@ -37,9 +37,9 @@ class Kernel(Protocol):
     def share(self, mean: Array, p: Array) -> Array: ...
 
 
-def power(whole: int | None) -> Kernel:
-    """The kernel of `mean(|x|**p) ** (1/p)`; `whole` is `p` if that is a known small integer."""
-    return WholePower(whole) if whole else Power()
+def power(small_power: int | None) -> Kernel:
+    """The kernel of `mean(|x|**p) ** (1/p)`; `small_power` is `p`, if a small integer."""
+    return SmallPower(small_power) if small_power else Power()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,10 +74,10 @@ class Power:
 
 
 @dataclasses.dataclass(frozen=True)
-class WholePower(Power):
-    """A small whole `p`, by multiplication. The scale is a power of two, which divides exactly."""
+class SmallPower(Power):
+    """A small integer `p`, by multiplication. The scale is a power of two: it divides exactly."""
 
-    whole: int
+    exponent: int
 
     def scale(self, peak: Array) -> Array:
         info = jnp.finfo(peak.dtype)
@@ -85,20 +85,20 @@ class WholePower(Power):
         return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, peak.dtype)
 
     def weight(self, magnitude: Array, scale: Array, p: Array) -> Array:
-        return (magnitude * _reciprocal(scale)) ** self.whole
+        return (magnitude * _reciprocal(scale)) ** self.exponent
 
     def slope(self, x: Array, scale: Array, p: Array) -> Array:
-        if self.whole == 1:
+        if self.exponent == 1:
             return jnp.sign(x)
         # No element of the window is as much as 4 times its scale.
         ratio = x * _reciprocal(scale)
         ratio = jnp.where(jnp.abs(ratio) > 4, 0, ratio)
-        return ratio * jnp.abs(ratio) ** (self.whole - 2)
+        return ratio * jnp.abs(ratio) ** (self.exponent - 2)
 
     def _root(self, mean: Array, p: Array) -> Array:
-        if self.whole > 2:
+        if self.exponent > 2:
             return super()._root(mean, p)
-        return mean if self.whole == 1 else jnp.sqrt(mean)
+        return mean if self.exponent == 1 else jnp.sqrt(mean)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,10 +111,10 @@ class Exponential:
         return x
 
     def scale(self, peak: Array) -> Array:
-        return _finite(peak)
+        return finite(peak)
 
     def weight(self, magnitude: Array, scale: Array, p: Array) -> Array:
-        return jnp.where(magnitude == -np.inf, 0, _bounded_exp(p * _finite(magnitude - scale)))
+        return jnp.where(magnitude == -np.inf, 0, _bounded_exp(p * finite(magnitude - scale)))
 
     slope = weight
 
@@ -125,7 +125,7 @@ class Exponential:
         return 1 / mean
 
 
-def _finite(x: Array) -> Array:
+def finite(x: Array) -> Array:
     """Infinities become the largest floats."""
     return jnp.where(jnp.isinf(x), jnp.sign(x) * jnp.finfo(x.dtype).max, x)
 

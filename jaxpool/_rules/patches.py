@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpool._core.geometry import Slide, ceil_div
-from jaxpool._core.plan import MOST_TAPS
-from jaxpool._core.slicing import cut, pad
-from jaxpool._core.window import Window
+from jaxpool._backends.seam import not_folded
+from jaxpool._windows.geometry import Slide, ceil_div
+from jaxpool._windows.plan import MOST_TAPS
+from jaxpool._windows.slicing import cut, pad
+from jaxpool._windows.window import Window
 
 
 def window_patches(window: Window, x: Array, mask: Array | None) -> tuple[Array, Array]:
@@ -15,7 +16,7 @@ def window_patches(window: Window, x: Array, mask: Array | None) -> tuple[Array,
         mask = jnp.ones((1,) * x.ndim, bool)
     else:
         x = jnp.where(mask, x, jnp.zeros((), x.dtype))
-    values, valid = _patches(window, x), _patches(window, window.at_full_length(mask))
+    values, valid = _patches(window, x), _patches(window, window.at_full_length(not_folded(mask)))
     return values, valid & jnp.ones_like(values, bool)
 
 
@@ -33,7 +34,7 @@ def _taps(slide: Slide, x: Array) -> Array:
         inner, outer = slide.factor(MOST_TAPS, ceil_div(slide.size, MOST_TAPS))
         taps = jnp.swapaxes(_taps(outer, _taps(inner, x)), -1, -2)
         return cut(lax.collapse(taps, x.ndim), {x.ndim: range(slide.size)})
-    x = pad(x, {slide.axis: (slide.low, max(0, slide.overhang))}, 0)
+    x = pad(x, {slide.axis: slide.pads}, 0)
     starts = [tap * slide.dilation for tap in range(slide.size)]
     reach = slide.count * slide.stride
     return jnp.stack([cut(x, {slide.axis: range(s, s + reach, slide.stride)}) for s in starts], -1)

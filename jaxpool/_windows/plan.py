@@ -1,8 +1,8 @@
-"""A window of any size, as a few passes of short stencils.
+"""A window of any size, as a few passes of short windows.
 
-Level 0 is the input and the last level is the output. Each link reduces one level into a later
-one, and every tap of the window lies on exactly one path through the links, so maxima, tie
-counts and sums all compose exactly. The links into a level are in the order of their taps.
+Level 0 is the input and the last level is the output. Each pass reduces one level into a later
+one, and every tap of the window lies on exactly one path through the passes, so maxima, tie
+counts and sums all compose exactly. The passes into a level are in the order of their taps.
 """
 
 import dataclasses
@@ -14,43 +14,49 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpool._core.geometry import Bins, Slide
-from jaxpool._core.grid import Grid
-from jaxpool._core.lookup import Lookup
-from jaxpool._core.stencil import Monoid, Stencil
-from jaxpool._core.window import Window
+from jaxpool._windows.geometry import Bins, Slide, WholeAxis, ceil_div
+from jaxpool._windows.stencils import Grid, Lookup, Stencil, Whole
+from jaxpool._windows.window import Window
 
 MOST_TAPS = 16
+# The bits of the widest integer that every platform has.
+_MOST_TAPS_OF_A_TILE = 32
+# In one pass over several axes, the most windows that may cover an element.
+_MOST_COVERS = 9
 # What writing and reading one more level costs, in taps.
 _PASS_COST = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Link:
+class Pass:
     index: int
     source: int
     target: int
     stencil: Stencil
 
 
-Step = Callable[[Link, Array], Array]
+Step = Callable[[Pass, Array], Array]
 Merge = Callable[[Array, Array], Array]
 
 
 class Plan:
-    """The links that pool one `Window`."""
+    """The passes that pool one `Window`; with `at_once`, evenly spaced windows take just one."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, at_once: bool) -> None:
         self.window = window
-        self.links: list[Link] = []
+        self.passes: list[Pass] = []
         # Whether some window of an inner level may hold no real element.
         self.has_gaps = False
         self._levels = itertools.count(1)
 
+        whole = tuple(s for s in window.slides if isinstance(s, WholeAxis))
+        if whole:
+            self._add(0, next(self._levels), Whole(whole))
+            return
         slides = [s.trimmed() if isinstance(s, Slide) else s for s in window.slides]
         even = tuple(s for s in slides if isinstance(s, Slide))
-        if len(even) == len(slides) and _one_pass_serves(even):
-            self._link(0, next(self._levels), Grid(even))
+        if len(even) == len(slides) and (at_once or window.is_symbolic or _one_pass_serves(even)):
+            self._add(0, next(self._levels), Grid(even))
             return
         # One axis at a time costs 2k taps, not k*k. The last axis goes first, so that the first
         # winner of the first winning row is the first in row-major order.
@@ -58,81 +64,75 @@ class Plan:
         for slide in reversed(slides):
             if slide != Slide(slide.axis, slide.length, slide.length, 1, 1):
                 target = next(self._levels)
-                if isinstance(slide, Bins):
-                    self._add_bins(source, target, slide)
-                else:
+                if isinstance(slide, Slide):
                     self._add_slide(source, target, slide)
+                elif isinstance(slide, Bins):
+                    self._add_bins(source, target, slide)
                 source = target
 
     @property
     def output(self) -> int:
-        return self.links[-1].target
-
-    @property
-    def overlaps_heavily(self) -> bool:
-        """Whether most elements lie in many windows along some axis."""
-        slides = [s for s in self.window.slides if isinstance(s, Slide)]
-        return any(s.trimmed().size * s.count >= 4 * s.length for s in slides)
+        return self.passes[-1].target
 
     def forward(self, x: Array, step: Step, merge: Merge = jnp.add) -> dict[int, Array]:
-        """Every level, given the input and what a link makes of its source."""
+        """Every level, given the input and what a pass makes of its source."""
         levels = {0: x}
-        for link in self.links:
-            _merge_into(levels, link.target, step(link, levels[link.source]), merge)
+        for pass_ in self.passes:
+            _merge_into(levels, pass_.target, step(pass_, levels[pass_.source]), merge)
         return levels
 
     def backward(self, y: Array, step: Step, merge: Merge = jnp.add) -> dict[int, Array]:
-        """Every level, given the output and what a link makes of its target."""
+        """Every level, given the output and what a pass makes of its target."""
         levels = {self.output: y}
-        for link in reversed(self.links):
-            _merge_into(levels, link.source, step(link, levels[link.target]), merge)
+        for pass_ in reversed(self.passes):
+            _merge_into(levels, pass_.source, step(pass_, levels[pass_.target]), merge)
         return levels
 
-    def reduce(self, x: Array, monoid: Monoid) -> dict[int, Array]:
-        return self.forward(x, lambda link, x: link.stencil.reduce(x, monoid), monoid.merge)
-
-    def _link(self, source: int, target: int, stencil: Stencil) -> None:
-        self.links.append(Link(len(self.links), source, target, stencil))
+    def _add(self, source: int, target: int, stencil: Stencil) -> None:
+        self.passes.append(Pass(len(self.passes), source, target, stencil))
 
     def _add_slide(self, source: int, target: int, slide: Slide) -> None:
         if slide.size <= MOST_TAPS:
-            self._link(source, target, Grid((slide.trimmed(),)))
+            self._add(source, target, Grid((slide.trimmed(),)))
             return
         size = min(range(2, MOST_TAPS + 1), key=functools.partial(_cost, slide))
         repeats, rest = divmod(slide.size, size)
         inner, outer = slide.factor(size, repeats)
         level = next(self._levels)
         self.has_gaps |= slide.is_padded
-        self._link(source, level, Grid((inner,)))
+        self._add(source, level, Grid((inner,)))
         self._add_slide(level, target, outer)
         if rest:
-            self._link(source, target, Grid((slide.taps(slide.size - rest, slide.size),)))
+            self._add(source, target, Grid((slide.taps(slide.size - rest, slide.size),)))
 
     def _add_bins(self, source: int, target: int, bins: Bins) -> None:
         positions = bins.positions()
         if bins.size <= MOST_TAPS:
-            self._link(source, target, Lookup(bins.axis, bins.length, positions))
+            self._add(source, target, Lookup(bins.axis, bins.length, positions))
             return
         # Laid end to end, long bins are evenly spaced windows.
         level = next(self._levels)
         self.has_gaps = True
-        self._link(source, level, Lookup(bins.axis, bins.length, positions.reshape(-1, 1)))
+        self._add(source, level, Lookup(bins.axis, bins.length, positions.reshape(-1, 1)))
         self._add_slide(
             level, target, Slide(bins.axis, positions.size, bins.count, bins.size, bins.size)
         )
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(window: Window) -> Plan:
-    return Plan(window)
+def plan_for(window: Window, *, at_once: bool = False) -> Plan:
+    return Plan(window, at_once)
 
 
 def _one_pass_serves(slides: tuple[Slide, ...]) -> bool:
     """Whether windows are small and overlap little, so that all axes are best pooled at once."""
-    taps = math.prod(s.size for s in slides)
-    if all(s.low == 0 and s.span <= s.stride for s in slides):
-        return taps <= MOST_TAPS
-    return taps <= 9 and all(s.size == 1 or s.span < 2 * s.stride for s in slides)
+    grid = Grid(slides)
+    if grid.tiles and max(s.size for s in slides) <= MOST_TAPS:
+        # Past 16 taps the bits take four bytes. An axis at a time takes at least one per row.
+        rows = grid.size // slides[-1].size
+        return grid.size <= (_MOST_TAPS_OF_A_TILE if rows >= 3 else MOST_TAPS)
+    covers = math.prod(min(s.size, ceil_div(s.span, s.stride)) for s in slides)
+    return grid.size <= MOST_TAPS and covers <= _MOST_COVERS
 
 
 def _cost(slide: Slide, size: int) -> float:

@@ -50,7 +50,7 @@ def real_array(name: str, value: Any) -> Array:
     return array
 
 
-def whole(name: str, value: Any, minimum: int | None = None) -> int:
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
     if is_traced(value):
         raise TypeError(
             f"{name} must be known at trace time, got the traced value {value}. Close over it, "
@@ -82,7 +82,7 @@ def entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
 
 
 def sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    return tuple(whole(name, entry, 1) for entry in entries(name, value, rank))
+    return tuple(integer(name, entry, 1) for entry in entries(name, value, rank))
 
 
 def flag(name: str, value: Any) -> bool:
@@ -109,9 +109,11 @@ def real_number(name: str, value: Any) -> float:
     return float(value)
 
 
-def named_axes(shape: tuple[int, ...], axes: Any) -> tuple[int, ...]:
+def named_axes(
+    shape: tuple[int, ...], axes: Any, *, may_be_symbolic: bool = False
+) -> tuple[int, ...]:
     """`axes` as distinct, non-negative numbers, in the order given."""
-    given = [whole("axes", axis) for axis in (axes if is_sequence(axes) else [axes])]
+    given = [integer("axes", axis) for axis in (axes if is_sequence(axes) else [axes])]
     if not given or not all(-len(shape) <= axis < len(shape) for axis in given):
         raise ValueError(
             f"axes {axes!r} must name one or more axes of an input of shape {shape}, "
@@ -121,10 +123,10 @@ def named_axes(shape: tuple[int, ...], axes: Any) -> tuple[int, ...]:
     if len(set(resolved)) < len(resolved):
         raise ValueError(f"axes {axes!r} repeats an axis of shape {shape}. Name each axis once.")
     for axis in resolved:
-        if not isinstance(shape[axis], int):
+        if not may_be_symbolic and not isinstance(shape[axis], int):
             raise TypeError(
                 f"axes {axes!r} pools the symbolic length {shape[axis]} of shape {shape}. Fix "
-                "that length; only the axes that are not pooled may be symbolic."
+                "that length; only max_pool, min_pool, avg_pool and the global pools take one."
             )
         if shape[axis] == 0:
             raise ValueError(
@@ -134,12 +136,14 @@ def named_axes(shape: tuple[int, ...], axes: Any) -> tuple[int, ...]:
     return resolved
 
 
-def pooled_axes(shape: tuple[int, ...], axes: Any, name: str, per_axis: Any) -> tuple[int, ...]:
+def pooled_axes(
+    shape: tuple[int, ...], axes: Any, name: str, per_axis: Any, *, may_be_symbolic: bool = False
+) -> tuple[int, ...]:
     """The pooled axes: `axes`, or else one before the last for each entry of `per_axis`."""
     if axes is not None:
-        return named_axes(shape, axes)
+        return named_axes(shape, axes, may_be_symbolic=may_be_symbolic)
     if not is_sequence(per_axis):
-        size = whole(name, per_axis, 1)
+        size = integer(name, per_axis, 1)
         raise ValueError(
             f"{name}={size} does not say how many axes to pool. Pass axes, or one entry per "
             f"axis, such as ({size}, {size})."
@@ -149,7 +153,7 @@ def pooled_axes(shape: tuple[int, ...], axes: Any, name: str, per_axis: Any) -> 
             f"{name} {per_axis!r} needs at least one entry, and an input with an axis per entry "
             f"and then a channel axis; got shape {shape}. Pass axes if there is no channel axis."
         )
-    return named_axes(shape, tuple(range(-1 - len(per_axis), -1)))
+    return named_axes(shape, tuple(range(-1 - len(per_axis), -1)), may_be_symbolic=may_be_symbolic)
 
 
 def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:

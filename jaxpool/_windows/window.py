@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpool._core import arguments
-from jaxpool._core.geometry import Bins, Slide, ceil_div
+from jaxpool._windows import arguments
+from jaxpool._windows.geometry import Bins, Slide, WholeAxis, ceil_div, is_surely_at_least
 
 _PADDINGS = ("VALID", "SAME", "SAME_LOWER", "CAUSAL")
 _LONGEST_AXIS = 2**31
@@ -22,7 +23,7 @@ class Window:
     It knows nothing of the other axes, so their lengths may be symbolic.
     """
 
-    slides: tuple[Slide | Bins, ...]
+    slides: tuple[Slide | Bins | WholeAxis, ...]
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -39,6 +40,20 @@ class Window:
     @property
     def size(self) -> int:
         return math.prod(slide.size for slide in self.slides)
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(slide.is_symbolic for slide in self.slides)
+
+    def shifted(self) -> "Window":
+        """The same windows, in an array with one more axis in front."""
+        return Window(tuple(dataclasses.replace(s, axis=s.axis + 1) for s in self.slides))
+
+    def global_if_possible(self) -> "Window":
+        """As a global pool's window, if it is one in all but name."""
+        if all(slide.is_global for slide in self.slides):
+            return Window(tuple(WholeAxis(s.axis, s.length) for s in self.slides))
+        return self
 
     def at_full_length(self, mask: Array) -> Array:
         """Broadcast `mask` along the pooled axes only."""
@@ -57,10 +72,13 @@ class Window:
         axes: Any = None,
         *,
         may_be_empty: bool = False,
+        may_be_symbolic: bool = False,
     ) -> "Window":
         """Sliding windows, from the arguments that `max_pool` documents."""
         hint = ", or, if it is channels-first, pass axes" if axes is None else ""
-        axes = arguments.pooled_axes(shape, axes, "window_shape", window_shape)
+        axes = arguments.pooled_axes(
+            shape, axes, "window_shape", window_shape, may_be_symbolic=may_be_symbolic
+        )
         lengths = tuple(shape[axis] for axis in axes)
         sizes = arguments.sizes("window_shape", window_shape, len(axes))
         strides = sizes if strides is None else arguments.sizes("strides", strides, len(axes))
@@ -73,19 +91,30 @@ class Window:
         for i, (axis, (low, high)) in enumerate(zip(axes, pads, strict=True)):
             length, stride = lengths[i], strides[i]
             count = output_length(length, spans[i], stride, low, high, ceil_mode)
+            is_symbolic = not isinstance(length, int)
+            if is_symbolic and isinstance(padding, str) and padding.upper() != "VALID":
+                # The same number, in a form that JAX can show to be positive.
+                count = (length - 1) // stride + 1
+            if is_symbolic and not is_surely_at_least(count, 1):
+                raise TypeError(
+                    f"window_shape {sizes} may be larger than the symbolic length {length} of "
+                    f"shape {shape}. Give jax.export.symbolic_shape a constraint, such as "
+                    f"'{length} >= {spans[i]}', or fix that length."
+                )
             if count < 1:
                 dilated = f" at dilation {dilations}" if max(dilations) > 1 else ""
                 raise ValueError(
                     f"window_shape {sizes}{dilated} is larger than the pooled axes {lengths} of "
                     f"an input of shape {shape}, with padding {padding!r}. Pad the input{hint}."
                 )
-            if (low or high) and low + length + high >= _LONGEST_AXIS:
+            if not is_symbolic and (low or high) and low + length + high >= _LONGEST_AXIS:
                 raise ValueError(
                     f"padding {padding!r} makes axis {axis} of shape {shape} {low + length + high} "
                     "long; the limit is 2**31 - 1. Use a smaller window or less padding."
                 )
             # One window never strides, and one tap is never dilated, however large the argument.
-            stride, step = stride if count > 1 else 1, dilations[i] if sizes[i] > 1 else 1
+            stride = 1 if count == 1 else stride
+            step = dilations[i] if sizes[i] > 1 else 1
             slide = Slide(axis, length, count, sizes[i], stride, step, low, high)
             if not may_be_empty and slide.has_empty_window():
                 raise ValueError(
@@ -109,9 +138,10 @@ class Window:
         return cls(tuple(slides))
 
     @classmethod
-    def whole(cls, shape: tuple[int, ...], axes: Any) -> "Window":
+    def global_(cls, shape: tuple[int, ...], axes: Any) -> "Window":
         """One window over all of `axes`."""
-        return cls.adaptive(shape, 1, arguments.named_axes(shape, axes))
+        axes = arguments.named_axes(shape, axes, may_be_symbolic=True)
+        return cls(tuple(WholeAxis(axis, shape[axis]) for axis in axes))
 
 
 def output_length(length: int, span: int, stride: int, low: int, high: int, ceil_mode: bool) -> int:
@@ -119,6 +149,8 @@ def output_length(length: int, span: int, stride: int, low: int, high: int, ceil
     if not ceil_mode:
         return room // stride + 1
     last = ceil_div(room, stride)
+    if not isinstance(length, int):
+        return jax.core.min_dim(last + 1, ceil_div(length + low, stride))
     return last if last * stride >= length + low else last + 1
 
 
@@ -126,7 +158,7 @@ def output_lengths(shape: tuple[int, ...], axes: Sequence[int], output_shape: An
     """`output_shape`, checked; `None` keeps an axis's length."""
     counts = arguments.entries("output_shape", output_shape, len(axes))
     return [
-        shape[axis] if count is None else arguments.whole("output_shape", count, 1)
+        shape[axis] if count is None else arguments.integer("output_shape", count, 1)
         for axis, count in zip(axes, counts, strict=True)
     ]
 
@@ -140,7 +172,7 @@ def _pads(
     arguments.choice("padding", mode if mode in _PADDINGS else padding, _PADDINGS)
     pads = []
     for length, span, stride in zip(lengths, spans, strides, strict=True):
-        total = max(0, (ceil_div(length, stride) - 1) * stride + span - length)
+        total = jax.core.max_dim(0, (ceil_div(length, stride) - 1) * stride + span - length)
         less, more = total // 2, total - total // 2
         by_mode = {"SAME": (less, more), "SAME_LOWER": (more, less), "CAUSAL": (span - 1, 0)}
         pads.append(by_mode.get(mode, (0, 0)))
@@ -151,4 +183,4 @@ def _pad_pair(entry: Any) -> tuple[int, int]:
     pair = entry if arguments.is_sequence(entry) else (entry, entry)
     if len(pair) != 2:
         raise ValueError(f"padding takes an int or a (low, high) pair per axis, got {entry!r}.")
-    return arguments.whole("padding", pair[0], 0), arguments.whole("padding", pair[1], 0)
+    return arguments.integer("padding", pair[0], 0), arguments.integer("padding", pair[1], 0)

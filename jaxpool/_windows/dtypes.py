@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 
@@ -33,6 +34,16 @@ def bound(dtype: DTypeLike, *, upper: bool) -> np.ndarray:
     if is_float(dtype):
         return np.array(np.inf if upper else -np.inf, dtype)
     return np.array(jnp.iinfo(dtype).max if upper else jnp.iinfo(dtype).min, dtype)
+
+
+def widened(x: Array) -> Array:
+    """`x` in the dtype that sums use."""
+    return x.astype(sum_dtype(x.dtype))
+
+
+def float_bits(x: Array) -> Array:
+    """The bits of each float, as a signed integer of the same width."""
+    return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
 
 
 def unsigned_for(largest: int) -> np.dtype:

@@ -1,0 +1,206 @@
+"""The back end for CPUs.
+
+XLA makes one loop nest per fusion, and LLVM vectorises the innermost loop. These forms aim at few
+loops, none of which tests many borders. Unless a comment says otherwise, they are for speed.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpool._backends import bits as winner_bits
+from jaxpool._backends import keys
+from jaxpool._backends.blocks import Blocks
+from jaxpool._backends.cpu_borders import (
+    MOST_BORDERS,
+    count_borders,
+    padded_taps,
+    sum_in_bands,
+    sum_of_padded_taps,
+    sum_of_padded_terms,
+)
+from jaxpool._backends.cpu_fusion import in_one_loop, in_own_loop
+from jaxpool._backends.interface import SUM, Backend, Monoid, Term, extreme
+from jaxpool._backends.lookup import LookupLoops
+from jaxpool._backends.portable import GridLoops
+from jaxpool._backends.taps import TapLoops, Visit
+from jaxpool._backends.whole import WholeLoops
+from jaxpool._windows import dtypes
+from jaxpool._windows.geometry import is_surely_at_least
+from jaxpool._windows.stencils import Grid, Lookup, Whole
+
+_EXACT_IN_FLOAT32 = 2**24
+
+# For correctness: XLA hands a plain max or min over large arrays to a library kernel that drops
+# NaN. Spelled like this they stay in XLA's own loops.
+_KEEPING_NAN: dict[Any, Any] = {
+    lax.max: lambda a, b: -lax.min(-a, -b),
+    lax.min: lambda a, b: -lax.max(-a, -b),
+}
+
+
+def _keeping_nan(monoid: Monoid, dtype: np.dtype) -> Monoid:
+    if not dtypes.is_float(dtype):
+        return monoid
+    return monoid._replace(merge=_KEEPING_NAN.get(monoid.merge, monoid.merge))
+
+
+def _extremum(taps: list[Array], *, largest: bool) -> Array:
+    """A select is one instruction, where a maximum that keeps NaN is several. NaN comes last."""
+    beats = lax.gt if largest else lax.lt
+    y = functools.reduce(lambda a, b: lax.select(beats(a, b), a, b), taps)
+    nans = [tap != tap for tap in taps]
+    return jnp.where(functools.reduce(lax.bitwise_or, nans), np.nan, y)
+
+
+class _SearchingInOwnLoop:
+    search: Callable[..., tuple[Array, Array]]
+
+    def find_winners(
+        self, x: Array, present: Array | None, *, largest: bool, first: bool
+    ) -> tuple[Array, Array]:
+        # For correctness and for memory, as the portable back end's barriers are.
+        return in_own_loop(functools.partial(self.search, largest=largest, first=first), x, present)
+
+
+class CpuGridLoops(_SearchingInOwnLoop, GridLoops):
+    def reduce(self, x: Array, monoid: Monoid) -> Array:
+        if monoid.merge is lax.add and not self.grid.overlaps:
+            return super().reduce(x, monoid)
+        # XLA's own loops are fast one axis at a time.
+        for slide in sorted(self.grid.slides, key=lambda s: s.axis):
+            x = GridLoops(Grid((slide,))).reduce(x, _keeping_nan(monoid, x.dtype))
+        return x
+
+    def add_up(self, x: Array) -> Array:
+        """Slices fuse with the division that follows, where a `reduce_window` does not."""
+        if self.grid.is_symbolic:
+            return self.reduce(x, SUM)
+        slides = sorted(self.grid.slides, key=lambda s: s.axis)
+        # A single axis has so few taps that twice the tests still pay.
+        if count_borders(slides) <= MOST_BORDERS * (2 if len(slides) == 1 else 1):
+            return sum_of_padded_taps(slides, x)
+        if max(count_borders(slides[:1]), count_borders(slides[1:])) <= MOST_BORDERS:
+            return sum_in_bands(slides, x)
+        return self.reduce(x, SUM)
+
+    def collect(self, term: Term, inputs: Sequence[Array], outputs: Sequence[Array]) -> Array:
+        # A term costs so much more than a test that twice the tests still pay.
+        if count_borders(self.grid.slides) > 2 * MOST_BORDERS:
+            return super().collect(term, inputs, outputs)
+        return sum_of_padded_terms(self.grid.slides, term, inputs, outputs)
+
+    def spread_evenly(self, grad: Array) -> Array:
+        if self.grid.is_symbolic:
+            return super().spread_evenly(grad)
+        if any(s.stride > 1 for s in self.grid.slides):
+            return TapLoops.spread_evenly(self, grad)
+        # With no stride, the transpose of a window sum is a window sum.
+        mirrored = CpuGridLoops(Grid(tuple(s.mirrored() for s in self.grid.slides)))
+        return mirrored.add_up(grad) if len(self.grid.slides) > 1 else mirrored.reduce(grad, SUM)
+
+    def search(
+        self, x: Array, present: Array | None, *, largest: bool, first: bool
+    ) -> tuple[Array, Array]:
+        """Extrema and bits in one loop. XLA would round half floats after every step, so widen."""
+        if not dtypes.is_float(x.dtype):
+            return super().search(x, present, largest=largest, first=first)
+        # AVX2 has no masked load for 16-bit values.
+        most_borders = MOST_BORDERS if x.dtype.itemsize >= 4 else 0
+        is_copied = present is not None or count_borders(self.grid.slides) > most_borders
+        if is_copied:
+            y, bits = self._search_keys(dtypes.widened(x), present, largest)
+        else:
+            fill = extreme(x.dtype, largest=largest).identity
+            taps = [dtypes.widened(tap) for tap in padded_taps(self.grid, x, fill)]
+            y = _extremum(taps, largest=largest)
+            bits = self.only_present(winner_bits.pack(winner_bits.wins(t, y) for t in taps), None)
+        bits = winner_bits.as_saved(bits, y, self.size, first=first)
+        y, bits = in_one_loop(y, bits, is_padded=self.grid.is_padded and not is_copied)
+        return y.astype(x.dtype), bits
+
+    def _search_keys(self, x: Array, present: Array | None, largest: bool) -> tuple[Array, Array]:
+        """Where a copy is made anyway, it holds integers, which are cheaper to compare."""
+        ranked = keys.to_keys(x, largest=largest)
+        absent = dtypes.bound(ranked.dtype, upper=False)
+        if present is not None:
+            ranked = jnp.where(present, ranked, absent)
+        taps = self.slices(lax.optimization_barrier(self.padded(ranked, absent)))
+        best = functools.reduce(lax.max, taps)
+        y = keys.from_keys(best, x.dtype, largest=largest)
+        bits = winner_bits.winners(taps, best)
+        is_empty = best == absent
+        worst = extreme(x.dtype, largest=largest).identity
+        return jnp.where(is_empty, worst, y), jnp.where(is_empty, 0, bits)
+
+    def share(self, bits: Array, grad: Array) -> Array:
+        if self.size > 4 or self.grid.overlaps:
+            return super().share(bits, grad)
+        # Unlike a division, a choice among a few constants fuses with the gather.
+        count, part = winner_bits.count(bits), jnp.ones_like(bits, grad.dtype)
+        for winners in range(2, self.size + 1):
+            part = jnp.where(count == winners, 1 / winners, part)
+        return grad * part
+
+    def read_covers(self, y: Array, blocks: Blocks) -> list[Array]:
+        if len(blocks.covers) == 1:
+            return super().read_covers(y, blocks)
+        # One padded copy. Where barriers do not hold, this one still hides the pad until XLA
+        # fuses, and a pad with several readers is not fused.
+        padded, covers = blocks.padded(y)
+        padded = lax.optimization_barrier(padded)
+        return [blocks.read(padded, shifts) for shifts in covers]
+
+
+class ShardedCpuGridLoops(CpuGridLoops):
+    """A pooled axis may be sharded. Padding it, or joining bands, would move more than a halo."""
+
+    add_up = GridLoops.add_up
+    read_covers = GridLoops.read_covers
+
+
+class CpuLookupLoops(_SearchingInOwnLoop, LookupLoops):
+    def merge_covers(
+        self,
+        visit: Visit,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        monoid: Monoid,
+        dtype: np.dtype,
+    ) -> Array:
+        # For speed: fused, the pass before would be redone for every cover.
+        return super().merge_covers(visit, inputs, lax.optimization_barrier(outputs), monoid, dtype)
+
+
+class CpuWholeLoops(_SearchingInOwnLoop, WholeLoops):
+    def search(
+        self, x: Array, present: Array | None, *, largest: bool, first: bool
+    ) -> tuple[Array, Array]:
+        """NaNs are looked for in the loop that finds the winners, which saves reading `x` again."""
+        wide = dtypes.widened(x)
+        monoid = extreme(wide.dtype, largest=largest)
+        wide = wide if present is None else jnp.where(present, wide, monoid.identity)
+        y = self.reduce(wide, monoid._replace(keeps_nan=False))
+        # 2 for a NaN, 1 for an element that equals the maximum, and 0 for the rest.
+        ranks = jnp.where(jnp.isnan(wide), np.int8(2), (wide == y).astype(np.int8))
+        ranks = ranks if present is None else jnp.where(present, ranks, 0)
+        best = self.reduce(ranks, extreme(np.int8, largest=True))
+        y, won = jnp.where(best == 2, np.nan, y), ranks == jnp.maximum(best, 1)
+        return y.astype(x.dtype), self.as_saved(won, y, first=first)
+
+    def count_winners(self, bits: Array) -> Array:
+        if not is_surely_at_least(_EXACT_IN_FLOAT32 - self.whole.size, 0):
+            return super().count_winners(bits)
+        # Only a sum of floats has a library kernel.
+        return self.reduce(bits.astype(np.float32), SUM).astype(np.uint32)
+
+
+CPU = Backend(
+    {Grid: CpuGridLoops, Lookup: CpuLookupLoops, Whole: CpuWholeLoops}, lambda window: False
+)
+SHARDED_CPU = dataclasses.replace(CPU, loops={**CPU.loops, Grid: ShardedCpuGridLoops})

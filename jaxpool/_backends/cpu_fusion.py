@@ -1,0 +1,52 @@
+"""Steering which loops XLA makes on a CPU. Nothing here changes a value.
+
+After a JAX upgrade, check these with the benchmark.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpool._windows.dtypes import float_bits
+
+_BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)
+
+
+def in_own_loop(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`, fused with neither what makes its arguments nor what reads its results."""
+    if _BARRIERS_HOLD:
+        return lax.optimization_barrier(fn(*lax.optimization_barrier(args)))
+    # Older versions drop barriers before they fuse, but never fuse into a branch.
+    fn = jax.jit(fn)
+
+    def never(*args: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, fn(*args))
+
+    return lax.cond(lax.optimization_barrier(True), fn, never, *args)
+
+
+def in_one_loop(value: Array, bits: Array, *, is_padded: bool) -> tuple[Array, Array]:
+    """A float of 32 or 64 bits and an integer, computed together so that their input is read once.
+
+    On a CPU only a reduction has several results. This one merges two copies, and LLVM unrolls it.
+    """
+    if is_padded:
+        # XLA fuses a pad only if a single path leads from it, so both share one broadcast. The
+        # select keeps XLA from taking them apart before that broadcast.
+        as_float = lax.bitcast_convert_type(bits.astype(float_bits(value).dtype), value.dtype)
+        both = lax.broadcast(lax.complex(value, as_float), (2,))
+        is_first = lax.expand_dims(lax.iota(np.int32, 2), range(1, both.ndim)) == 0
+        both = jnp.where(is_first, both, 0)
+        copies = (both.real, float_bits(both.imag).astype(bits.dtype))
+    else:
+        copies = (lax.broadcast(value, (2,)), lax.broadcast(bits, (2,)))
+
+    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        either = float_bits(a[0]) | float_bits(b[0])
+        return lax.bitcast_convert_type(either, value.dtype), a[1] | b[1]
+
+    return lax.reduce(copies, (np.zeros((), value.dtype), np.zeros((), bits.dtype)), merge, (0,))

@@ -1,0 +1,117 @@
+"""What every back end does. The rules are written with these operations and no others.
+
+Back ends differ in speed only: they save the same bits, and give the same values to rounding.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxpool._windows import dtypes
+from jaxpool._windows.plan import Pass, Plan, plan_for
+from jaxpool._windows.window import Window
+
+Term = Callable[..., Array]
+
+
+class Monoid(NamedTuple):
+    """How terms are merged, and the value that stands in for an absent one."""
+
+    merge: Callable[[Array, Array], Array]
+    identity: Any
+    # If not, a maximum may pass over NaN, which can be faster.
+    keeps_nan: bool = True
+
+
+SUM = Monoid(lax.add, 0)
+
+
+def extreme(dtype: DTypeLike, *, largest: bool) -> Monoid:
+    """The maximum or the minimum. A NaN wins."""
+    return Monoid(lax.max if largest else lax.min, dtypes.bound(dtype, upper=not largest))
+
+
+class Loops(Protocol):
+    """The operations on one pass.
+
+    All arrays have the same rank, and broadcast along the axes that are not pooled. `inputs` have
+    the shape that the pass reads, and `outputs` the shape that it writes. None of this scatters, so
+    results are deterministic on every platform.
+
+    *Bits* say which taps won: an integer per window whose bit `j` stands for tap `j` or, for a
+    global pool, an int8 of 0 or 1 per element.
+    """
+
+    def reduce(self, x: Array, monoid: Monoid) -> Array:
+        """Merge the taps of each window, with `lax.reduce_window`."""
+
+    def add_up(self, x: Array) -> Array:
+        """Sum each window on the way to a gradient, by whatever means is fastest."""
+
+    def spread_evenly(self, grad: Array) -> Array:
+        """The transpose of a sum: each element adds up the windows that cover it."""
+
+    def find_winners(
+        self, x: Array, present: Array | None, *, largest: bool, first: bool
+    ) -> tuple[Array, Array]:
+        """Each window's extremum among the elements that are `present`, and its bits.
+
+        With `first`, one bit is set: the first winner's or, among NaNs, the last's, as in torch.
+        An empty window has no bit set, and the value that any element would beat.
+        """
+
+    def count_winners(self, bits: Array) -> Array:
+        """How many taps of each window won, as uint32."""
+
+    def collect_from_winners(self, bits: Array, x: Array) -> Array:
+        """Per window, the sum of `x` at the winners."""
+
+    def spread_to_winners(self, bits: Array, grad: Array, dtype: np.dtype, *, split: bool) -> Array:
+        """The transpose of collecting, summed in at least 32 bits and returned as `dtype`.
+
+        With `split`, each window's gradient is first divided by its number of winners.
+        """
+
+    def collect(self, term: Term, inputs: Sequence[Array], outputs: Sequence[Array]) -> Array:
+        """Per window, the sum of `term(*inputs at the tap, *outputs)` over its real taps.
+
+        `term` may also be shown zeros for taps that are not real; those results are dropped.
+        """
+
+    def spread(
+        self,
+        term: Term,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        monoid: Monoid = SUM,
+        dtype: np.dtype | None = None,
+    ) -> Array:
+        """Per element, merge `term(*inputs, *outputs of the window)` over its windows.
+
+        `inputs` may also broadcast along the pooled axes. `term` may be shown other windows, or
+        zeros; those results are dropped. The result is rounded to `dtype`, if one is given.
+        """
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Backend:
+    """One platform's loops for each shape of pass."""
+
+    loops: Mapping[type, Callable[[Any], Loops]]
+    sums_at_once: Callable[[Window], bool]
+
+    def on(self, pass_: Pass) -> Loops:
+        return self.loops[type(pass_.stencil)](pass_.stencil)
+
+    def plan_for_sums(self, window: Window) -> Plan:
+        """A sum saves nothing, so each platform may cut its windows up differently."""
+        window = window.global_if_possible()
+        return plan_for(window, at_once=self.sums_at_once(window))
+
+    def reduce(self, plan: Plan, x: Array, monoid: Monoid) -> dict[int, Array]:
+        """Every level of `plan`."""
+        return plan.forward(x, lambda pass_, x: self.on(pass_).reduce(x, monoid), monoid.merge)

@@ -1,0 +1,166 @@
+"""The seam between the rules and the back ends.
+
+A rule writes each of its steps as a function of a `Backend`. `Operation` makes that function one
+JAX primitive, and the back end is chosen when the program is compiled, so one trace or export
+serves every platform. JAX does not look inside a primitive, so what a rule saves for its backward
+pass is exactly the operands that it names.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxpool._backends.cpu import CPU, SHARDED_CPU
+from jaxpool._backends.interface import Backend
+from jaxpool._backends.placement import placed_alike, placed_as
+from jaxpool._backends.portable import PORTABLE
+from jaxpool._backends.tpu import TPU
+from jaxpool._windows.window import Window
+
+Step = Callable[..., Sequence[Array]]
+
+
+def backend_for(platform: str | None, devices: int) -> Backend:
+    """`None` stands for any platform that has no back end of its own."""
+    if platform == "cpu":
+        return CPU if devices == 1 else SHARDED_CPU
+    return TPU if platform == "tpu" else PORTABLE
+
+
+def not_folded(mask: Array) -> Array:
+    """`mask`, hidden from XLA's constant folder, which takes minutes over a large one."""
+    return lax.optimization_barrier(mask)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """All that is static in one use of an operation."""
+
+    window: Window
+    options: tuple[tuple[str, Any], ...]
+    # Which operands are `None`.
+    structure: Any
+
+    def __repr__(self) -> str:
+        return " ".join(map(str, [*self.window.slides, *(f"{k}={v}" for k, v in self.options)]))
+
+
+class Operation:
+    """`step(backend, window, *operands, **options)`, which returns a list of arrays.
+
+    Call it without the back end. The operands have one rank, and all but the first may be `None`
+    or broadcast along the axes that are not pooled. The options are static.
+
+    Its derivative is JAX's own, of the portable back end, unless `define_tangents` gives another.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._tangents: Callable[..., Any] | None = None
+        self._portable = jax.jit(functools.partial(self._run, PORTABLE), static_argnames="call")
+
+        self.primitive = primitive = Primitive(f"jaxpool{step.__name__}")
+        primitive.multiple_results = True
+        primitive.def_impl(jax.disable_jit(False)(jax.jit(primitive.bind, static_argnames="call")))
+        primitive.def_abstract_eval(self._result_types)
+        for platform in (None, "cpu", "tpu"):
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+        batching.fancy_primitive_batchers[primitive] = self._batched
+        ad.primitive_jvps[primitive] = self._jvp
+
+    def __call__(self, window: Window, *operands: Any, **options: Any) -> list[Array]:
+        arrays, structure = jax.tree.flatten(operands)
+        call = _Call(window, tuple(sorted(options.items())), structure)
+        return self.primitive.bind(*placed_alike(*arrays), call=call)
+
+    def define_tangents(self, tangents: Callable[..., Any]) -> None:
+        """`tangents(window, tangent of the first operand, results, **options)` gives the first
+        result's. The other results must be integers, and the other operands too."""
+        self._tangents = tangents
+
+    def _lower(self, platform: str | None, context: Any, *values: Any, call: _Call) -> Any:
+        # Inside `shard_map` there is no count, and each device works alone.
+        devices = getattr(context.module_context.axis_context, "num_devices", 1)
+        run = functools.partial(self._run, backend_for(platform, devices))
+        return mlir.lower_fun(run, multiple_results=True)(context, *values, call=call)
+
+    def _run(self, backend: Backend, *arrays: Array, call: _Call) -> list[Array]:
+        arrays = tuple(not_folded(a) if a.dtype == bool else a for a in arrays)
+        operands = jax.tree.unflatten(call.structure, arrays)
+        return list(self._step(backend, call.window, *operands, **dict(call.options)))
+
+    def _result_types(self, *types: Any, call: _Call) -> list[Any]:
+        traced = jax.make_jaxpr(functools.partial(self._portable, call=call))(*types)
+        return [aval.strip_weak_type() for aval in traced.out_avals]
+
+    def _batched(self, batch: Any, arrays: Any, dims: Any, *, call: _Call) -> tuple[Any, Any]:
+        if all(dim is None for dim in dims):
+            results = self.primitive.bind(*arrays, call=call)
+            return results, [None] * len(results)
+
+        def in_front(array: Array, dim: int | None) -> Array:
+            return batching.bdim_at_front(array, dim, batch.size, batch.explicit_mesh_axis)
+
+        rest = (
+            jnp.expand_dims(array, 0) if dim is None else in_front(array, dim)
+            for array, dim in zip(arrays[1:], dims[1:], strict=True)
+        )
+        call = dataclasses.replace(call, window=call.window.shifted())
+        results = self.primitive.bind(in_front(arrays[0], dims[0]), *rest, call=call)
+        return results, [0] * len(results)
+
+    def _jvp(self, primals: Any, tangents: Any, *, call: _Call) -> tuple[Any, Any]:
+        results = self.primitive.bind(*primals, call=call)
+        if self._tangents is None:
+            return results, self._portable_tangents(primals, tangents, call)
+        first = self._tangents(call.window, tangents[0], results, **dict(call.options))
+        return results, [first, *(ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results[1:])]
+
+    def _portable_tangents(self, primals: Any, tangents: Any, call: _Call) -> list[Array]:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+        def run(*moved: Array) -> list[Array]:
+            given = dict(zip(moving, moved, strict=True))
+            return self._portable(*(given.get(i, x) for i, x in enumerate(primals)), call=call)
+
+        return jax.jvp(run, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+
+
+class LinearOperation(Operation):
+    """An operation with one result, which is linear in the first operand."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__(step)
+        self._transpose = self._when_differentiated = self
+        ad.primitive_transposes[self.primitive] = self._transposed
+
+    def is_transpose_of(self, other: "LinearOperation") -> None:
+        """Without this, an operation is its own transpose."""
+        self._transpose, other._transpose = other, self
+
+    def when_differentiated_use(self, other: "LinearOperation") -> None:
+        """`other` is the same map, computed in a way that suits training."""
+        self._when_differentiated, other._transpose = other, self._transpose
+
+    def _jvp(self, primals: Any, tangents: Any, *, call: _Call) -> tuple[Any, Any]:
+        bind = functools.partial(self._when_differentiated.primitive.bind, call=call)
+        parts = []
+        if not isinstance(tangents[0], ad.Zero):
+            parts += bind(tangents[0], *primals[1:])
+        if not all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
+            held = ad.Zero(jax.typeof(primals[0]).to_tangent_aval())
+            parts += self._portable_tangents(primals, [held, *tangents[1:]], call)
+        return bind(*primals), [functools.reduce(lax.add, parts)]
+
+    def _transposed(self, grads: Any, linear: Any, *rest: Array, call: _Call) -> list[Any]:
+        if isinstance(grads[0], ad.Zero):
+            return [None] * (1 + len(rest))
+        (grad,) = self._transpose.primitive.bind(grads[0], *rest, call=call)
+        return [placed_as(grad, linear.aval), *[None] * len(rest)]

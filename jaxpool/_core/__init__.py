@@ -1,1 +1,0 @@
-"""Window geometry, sliding reductions and their derivative rules."""

@@ -1,0 +1,1 @@
+"""The derivative rules. They are the same on every platform."""

@@ -1,0 +1,234 @@
+"""The rule behind every max and min pool: the gradient goes to the winners.
+
+The forward pass saves one bit per tap of each pass, which says whether that tap won, and nothing
+else. Masked elements have no bit set, so the backward pass needs no mask.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpool._backends.interface import Backend, extreme
+from jaxpool._backends.placement import placed_alike
+from jaxpool._backends.seam import LinearOperation, Operation
+from jaxpool._rules.forward_mode import with_forward_mode
+from jaxpool._windows import dtypes
+from jaxpool._windows.plan import Pass, Plan, plan_for
+from jaxpool._windows.slicing import along
+from jaxpool._windows.stencils import Whole
+from jaxpool._windows.window import Window
+
+Bits = list[Array]
+
+
+class Extremum(NamedTuple):
+    values: Array
+    indices: Array | None
+
+    def pair(self) -> tuple[Array, Array]:
+        assert self.indices is not None
+        return self.values, self.indices
+
+
+class _Static(NamedTuple):
+    window: Window
+    largest: bool
+    ties: str
+    with_indices: bool
+
+
+def window_extremum(
+    window: Window,
+    x: Array,
+    mask: Array | None,
+    ties: str,
+    *,
+    largest: bool = True,
+    with_indices: bool = False,
+) -> Extremum:
+    """The maximum or minimum of each window; 0 if `mask` leaves it empty."""
+    values = x.astype(dtypes.compare_dtype(x.dtype))
+    if mask is not None:
+        values, mask = placed_alike(values, mask)
+    rule = _max_in_both_modes if dtypes.is_float(x.dtype) else _value
+    y, indices = rule(_Static(window, largest, ties, with_indices), (values,), mask)
+    return Extremum(y.astype(x.dtype), indices)
+
+
+def window_any(window: Window, mask: Array) -> Array:
+    """Which windows hold an element that is not masked out."""
+    return _any(window, mask)[0]
+
+
+def _value(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> tuple[Array, Any]:
+    if static.with_indices:
+        return _max_forward(static._replace(ties="first"), operands, mask)[0]
+    return _extremum(static.window, *operands, mask, largest=static.largest)[0], None
+
+
+def _max_forward(
+    static: _Static, operands: tuple[Array, ...], mask: Array | None
+) -> tuple[tuple[Array, Array | None], Bits]:
+    window = static.window
+    if window.is_symbolic and not isinstance(plan_for(window).passes[0].stencil, Whole):
+        raise TypeError(
+            f"x has pooled axes of symbolic lengths {window.lengths}, and a sliding max or min "
+            "pool has no gradient over those. Fix the lengths, or export the forward pass alone."
+        )
+    find = functools.partial(_find_winners, window, largest=static.largest)
+    y, *bits = find(*operands, mask, ties=static.ties)
+    if not static.with_indices:
+        return (y, None), bits
+    first = bits if static.ties == "first" else find(*operands, mask, ties="first")[1:]
+    return (y, _indices(window, *first)[0]), bits
+
+
+def _max_backward(
+    static: _Static, bits: Bits, grads: tuple[Array, Any]
+) -> tuple[tuple[Array], None]:
+    (grad,) = _spread_to_winners(static.window, grads[0], *bits, ties=static.ties)
+    return (grad,), None
+
+
+_max = jax.custom_vjp(_value, nondiff_argnums=(0,))
+_max.defvjp(_max_forward, _max_backward)
+_max_in_both_modes = with_forward_mode(_max)
+
+
+@Operation
+def _any(backend: Backend, window: Window, mask: Array) -> list[Array]:
+    plan, flags = plan_for(window), window.at_full_length(mask).astype(np.uint8)
+    return [backend.reduce(plan, flags, extreme(np.uint8, largest=True))[plan.output] != 0]
+
+
+@Operation
+def _extremum(
+    backend: Backend, window: Window, x: Array, mask: Array | None, *, largest: bool
+) -> list[Array]:
+    plan, monoid = plan_for(window), extreme(x.dtype, largest=largest)
+    present = x if mask is None else jnp.where(mask, x, monoid.identity)
+    return [zero_if_empty(window, backend.reduce(plan, present, monoid)[plan.output], mask)]
+
+
+def zero_if_empty(window: Window, y: Array, mask: Array | None) -> Array:
+    return y if mask is None else jnp.where(window_any(window, mask), y, np.zeros((), y.dtype))
+
+
+@Operation
+def _find_winners(
+    backend: Backend, window: Window, x: Array, mask: Array | None, *, largest: bool, ties: str
+) -> list[Array]:
+    """The extrema, and then each pass's bits."""
+    plan, merge = plan_for(window), extreme(x.dtype, largest=largest).merge
+    values = {0: x}
+    bits: Bits = []
+    present = {0: None if mask is None else window.at_full_length(mask)}
+    for pass_ in plan.passes:
+        y, won = backend.on(pass_).find_winners(
+            values[pass_.source], present[pass_.source], largest=largest, first=ties == "first"
+        )
+        holds_any = won != 0 if mask is not None or plan.has_gaps else None
+        if pass_.target in values:
+            # The last taps of a long window have a pass of their own, into the same level.
+            earlier = values[pass_.target]
+            rivals = [p.index for p in plan.passes[: pass_.index] if p.target == pass_.target]
+            earlier_wins, later_wins = _compete(
+                (earlier, present[pass_.target]), (y, holds_any), merge(earlier, y), ties
+            )
+            for rival in rivals:
+                bits[rival] = jnp.where(earlier_wins, bits[rival], 0)
+            y, won = merge(earlier, y), jnp.where(later_wins, won, 0)
+            holds_any = None if holds_any is None else earlier_wins | later_wins
+        values[pass_.target], present[pass_.target] = y, holds_any
+        bits.append(won)
+    return [zero_if_empty(window, values[plan.output], mask), *bits]
+
+
+_Part = tuple[Array, Array | None]
+
+
+def _compete(earlier: _Part, later: _Part, best: Array, ties: str) -> tuple[Array, Array]:
+    """Which of two parts of a window hold a winner. Each is its extremum, and if it has one."""
+
+    def holds_best(value: Array, holds_any: Array | None) -> Array:
+        is_best = (value == best) | jnp.isnan(value)
+        return is_best if holds_any is None else is_best & holds_any
+
+    a, b = holds_best(*earlier), holds_best(*later)
+    if ties == "split":
+        return a, b
+    is_nan = jnp.isnan(best)
+    return a & ~(b & is_nan), b & ~(a & ~is_nan)
+
+
+def _collect(backend: Backend, plan: Plan, bits: Sequence[Array], x: Array) -> Array:
+    def step(pass_: Pass, x: Array) -> Array:
+        return backend.on(pass_).collect_from_winners(bits[pass_.index], x)
+
+    return plan.forward(x, step)[plan.output]
+
+
+def _tie_counts(backend: Backend, plan: Plan, bits: Sequence[Array], dtype: np.dtype) -> Array:
+    """How many elements of each whole window won, counted exactly; 1 if none did."""
+
+    def count(pass_: Pass, below: Array) -> Array:
+        loops, won = backend.on(pass_), bits[pass_.index]
+        return loops.collect_from_winners(won, below) if pass_.source else loops.count_winners(won)
+
+    counts = plan.forward(jnp.ones((), np.uint32), count)[plan.output]
+    return jnp.maximum(counts, 1).astype(dtype)
+
+
+@Operation
+def _indices(backend: Backend, window: Window, *first: Array) -> list[Array]:
+    """Each window's one winner, row-major over the pooled axes; -1 if it has none."""
+    position = jnp.zeros((), np.int32)
+    for slide in window.slides:
+        place = along(slide.axis, first[0].ndim, lax.iota(np.int32, slide.length))
+        position = position * np.uint32(slide.length).astype(np.int32) + place
+    return [_collect(backend, plan_for(window), first, position + 1) - 1]
+
+
+@LinearOperation
+def _spread_to_winners(
+    backend: Backend, window: Window, grad: Array, *bits: Array, ties: str
+) -> list[Array]:
+    plan, split = plan_for(window), ties == "split"
+    if len(plan.passes) == 1:
+        return [
+            backend.on(plan.passes[0]).spread_to_winners(bits[0], grad, grad.dtype, split=split)
+        ]
+
+    def step(pass_: Pass, grad: Array) -> Array:
+        return backend.on(pass_).spread_to_winners(bits[pass_.index], grad, grad.dtype, split=False)
+
+    # Dividing once, by the whole window's count, keeps the shares even across passes.
+    share = dtypes.widened(grad)
+    if split:
+        share /= _tie_counts(backend, plan, bits, share.dtype)
+    return [plan.backward(share, step)[0].astype(grad.dtype)]
+
+
+@LinearOperation
+def _collect_from_winners(
+    backend: Backend, window: Window, tangent: Array, *bits: Array, ties: str
+) -> list[Array]:
+    plan = plan_for(window)
+    total = _collect(backend, plan, bits, dtypes.widened(tangent))
+    if ties == "split":
+        total /= _tie_counts(backend, plan, bits, total.dtype)
+    return [total.astype(tangent.dtype)]
+
+
+_collect_from_winners.is_transpose_of(_spread_to_winners)
+
+
+# JAX's own derivative of a max `reduce_window` is no substitute: it splits no ties.
+@_find_winners.define_tangents
+def _(window: Window, tangent: Array, results: list[Array], *, largest: bool, ties: str) -> Array:
+    return _collect_from_winners(window, tangent, *results[1:], ties=ties)[0]

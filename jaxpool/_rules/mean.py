@@ -1,0 +1,107 @@
+"""The rule behind the average pools: a linear map and its transpose, which save only the mask."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxpool._backends.interface import SUM, Backend
+from jaxpool._backends.seam import LinearOperation, Operation
+from jaxpool._windows import dtypes
+from jaxpool._windows.plan import Pass
+from jaxpool._windows.slicing import along
+from jaxpool._windows.window import Window
+
+
+def window_mean(
+    window: Window,
+    x: Array,
+    mask: Array | None,
+    with_padding: bool = False,
+    divisor: int | None = None,
+) -> Array:
+    """Each window's sum over `divisor`, or else over its count; 0 if `mask` leaves it empty."""
+    x = x.astype(dtypes.mean_dtype(x.dtype))
+    return _mean(window, x, mask, with_padding=with_padding, divisor=divisor)[0]
+
+
+def window_sum(window: Window, x: Array) -> Array:
+    """Each window's sum, in the dtype of `x`."""
+    return _sum(window, x)[0]
+
+
+def window_count(
+    window: Window, mask: Array | None, ndim: int, dtype: DTypeLike, *, with_padding: bool = False
+) -> Array:
+    """How many elements each window holds, broadcastable to the output; 1 where it holds none."""
+
+    def taps(with_padding: bool) -> Array:
+        counts = (
+            along(s.axis, ndim, jnp.asarray(s.tap_counts(with_padding=with_padding), dtype))
+            for s in window.slides
+        )
+        return math.prod(counts, start=jnp.ones((), dtype))
+
+    if mask is None:
+        return taps(with_padding)
+    count = window_sum(window, window.at_full_length(mask).astype(dtype))
+    return jnp.maximum(count + (taps(True) - taps(False)) if with_padding else count, 1)
+
+
+def _divided(
+    window: Window, total: Array, mask: Array | None, *, with_padding: bool, divisor: int | None
+) -> Array:
+    if divisor is not None:
+        return total / float(divisor)
+    return total / window_count(window, mask, total.ndim, total.dtype, with_padding=with_padding)
+
+
+def _masked(x: Array, mask: Array | None) -> Array:
+    return x if mask is None else jnp.where(mask, x, 0)
+
+
+@Operation
+def _sum(backend: Backend, window: Window, x: Array) -> list[Array]:
+    plan = backend.plan_for_sums(window)
+    return [backend.reduce(plan, x, SUM)[plan.output]]
+
+
+@LinearOperation
+def _mean(
+    backend: Backend, window: Window, x: Array, mask: Array | None, **divisor: Any
+) -> list[Array]:
+    total = window_sum(window, _masked(dtypes.widened(x), mask))
+    return [_divided(window, total, mask, **divisor).astype(x.dtype)]
+
+
+@LinearOperation
+def _mean_for_training(
+    backend: Backend, window: Window, x: Array, mask: Array | None, **divisor: Any
+) -> list[Array]:
+    plan = backend.plan_for_sums(window)
+
+    def step(pass_: Pass, x: Array) -> Array:
+        loops = backend.on(pass_)
+        return loops.add_up(x) if pass_.target == plan.output else loops.reduce(x, SUM)
+
+    total = plan.forward(_masked(dtypes.widened(x), mask), step)[plan.output]
+    return [_divided(window, total, mask, **divisor).astype(x.dtype)]
+
+
+@LinearOperation
+def _spread_mean(
+    backend: Backend, window: Window, grad: Array, mask: Array | None, **divisor: Any
+) -> list[Array]:
+    def step(pass_: Pass, grad: Array) -> Array:
+        return backend.on(pass_).spread_evenly(grad)
+
+    share = _divided(window, dtypes.widened(grad), mask, **divisor)
+    return [
+        _masked(backend.plan_for_sums(window).backward(share, step)[0], mask).astype(grad.dtype)
+    ]
+
+
+_mean.is_transpose_of(_spread_mean)
+_mean.when_differentiated_use(_mean_for_training)

@@ -1,0 +1,262 @@
+"""The rule behind the Lp, GeM and log-sum-exp pools: a window sum with a scale per window.
+
+One scale for the whole input would underflow the small windows. The forward pass saves the input
+as it came, and each window's peak and scaled mean.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpool._backends.interface import Backend, extreme
+from jaxpool._backends.placement import placed_alike, placed_as
+from jaxpool._backends.seam import LinearOperation, Operation
+from jaxpool._rules.forward_mode import with_forward_mode
+from jaxpool._rules.kernels import Kernel, finite
+from jaxpool._rules.max import zero_if_empty
+from jaxpool._rules.mean import window_count
+from jaxpool._windows import dtypes
+from jaxpool._windows.plan import Pass, Plan, plan_for
+from jaxpool._windows.window import Window
+
+
+class Norm(NamedTuple):
+    """What a smooth pool computes, apart from its windows and its `p`."""
+
+    kernel: Kernel
+    # The sum is divided by the window's count over this; `None` leaves it a sum.
+    per: int | None = None
+    # Smaller elements are raised to this, and take no gradient.
+    floor: float | None = None
+
+    def floored(self, x: Array) -> Array:
+        """`x` in at least 32 bits, and no lower than the floor."""
+        x = dtypes.widened(x)
+        return x if self.floor is None else jnp.where(x < self.floor, self.floor, x)
+
+    def elements(self, x: Array, mask: Array | None) -> Array:
+        """What the kernel sees of `x`."""
+        return (
+            self.floored(x)
+            if mask is None
+            else jnp.where(mask, self.floored(x), self.kernel.absent)
+        )
+
+    def scale(self, peak: Array) -> Array:
+        """A *peak* is a window's largest magnitude or, if there is a floor, its largest element."""
+        return self.kernel.scale(self.floored(peak))
+
+    def bounded(self, x: Array, mask: Array | None = None) -> Array:
+        """The same, but an infinity, unless it is the absent element, is the largest float."""
+        x = self.elements(x, mask)
+        return jnp.where(x == self.kernel.absent, x, finite(x))
+
+    def is_free(self, x: Array, mask: Array | None = None) -> Array:
+        """Which elements have a gradient: those that are neither masked nor under the floor."""
+        is_free = jnp.ones((1,) * x.ndim, bool) if mask is None else mask
+        return is_free if self.floor is None else is_free & ~(dtypes.widened(x) < self.floor)
+
+    def divisor(self, window: Window, mask: Array | None, like: Array) -> Array | float:
+        if self.per is None:
+            return 1.0
+        return window_count(window, mask, like.ndim, like.dtype) / self.per
+
+
+class _Saved(NamedTuple):
+    x: Array
+    p: Array
+    mask: Array | None
+    peak: Array
+    mean: Array
+
+
+_Static = tuple[Window, Norm]
+
+
+def window_norm(window: Window, norm: Norm, x: Array, p: Array, mask: Array | None) -> Array:
+    """`norm` of each window. `p` has the rank of `x`, and the dtype of sums, as the result does."""
+    x = x.astype(dtypes.mean_dtype(x.dtype))
+    x, p, *masks = placed_alike(x, p, *([] if mask is None else [mask]))
+    static = (window.global_if_possible(), norm)
+    return _norm_in_both_modes(static, (x, p), next(iter(masks), None))[0]
+
+
+def _value(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> tuple[Array, Any]:
+    return _norm_forward(static, operands, mask)[0]
+
+
+def _norm_forward(
+    static: _Static, operands: tuple[Array, ...], mask: Array | None
+) -> tuple[tuple[Array, None], _Saved]:
+    (window, norm), (x, p) = static, operands
+    y, peak, mean = _scaled_norm(window, x, p, mask, norm=norm)
+    return (y, None), _Saved(x, p, mask, peak, mean)
+
+
+def _norm_backward(
+    static: _Static, saved: _Saved, grads: tuple[Array, None]
+) -> tuple[tuple[Array, Array], None]:
+    (window, norm), (grad, _), p = static, grads, saved.p
+    (grad_x,) = _spread_slopes(window, grad, *saved, norm=norm)
+    (grad_p,) = _times_slope_in_p(window, grad, saved.x, p, saved.mask, norm=norm)
+    grad_p = grad_p.sum([axis for axis, n in enumerate(p.shape) if n == 1], keepdims=True)
+    return (placed_as(grad_x, jax.typeof(saved.x)), placed_as(grad_p, jax.typeof(p))), None
+
+
+_norm = jax.custom_vjp(_value, nondiff_argnums=(0,))
+_norm.defvjp(_norm_forward, _norm_backward)
+_norm_in_both_modes = with_forward_mode(_norm)
+
+
+def _scaled_sums(
+    backend: Backend, window: Window, x: Array, p: Array, mask: Array | None, norm: Norm
+) -> list[Array]:
+    plan, kernel = plan_for(window), norm.kernel
+    ranked = dtypes.widened(lax.stop_gradient(x))
+    ranked = ranked if mask is None else jnp.where(mask, ranked, kernel.absent)
+    ranked = kernel.magnitude(ranked) if norm.floor is None else ranked
+    # A NaN shows in the sum.
+    peaks = backend.reduce(
+        plan, ranked, extreme(ranked.dtype, largest=True)._replace(keeps_nan=False)
+    )
+
+    scales = {level: norm.scale(peak) for level, peak in peaks.items() if level}
+
+    # Under jit, the taps of a pass share one trace. A term starts from `x` as it is stored: made
+    # beforehand, a wider copy would be written to memory.
+    @jax.jit
+    def of_element(x: Array, *rest: Array) -> Array:
+        *mask, scale = rest
+        return kernel.weight(kernel.magnitude(norm.bounded(x, *mask)), scale, p)
+
+    @jax.jit
+    def of_part(total: Array, own_scale: Array, scale: Array) -> Array:
+        return total * kernel.weight(own_scale, scale, p)
+
+    def add(pass_: Pass, below: Array) -> Array:
+        loops, scale = backend.on(pass_), scales[pass_.target]
+        if pass_.source:
+            return loops.collect(of_part, [below, scales[pass_.source]], [scale])
+        inputs = [x] if mask is None else [x, window.at_full_length(mask)]
+        return loops.collect(of_element, inputs, [scale])
+
+    total = plan.forward(x, add)[plan.output]
+    peak = jnp.where(jnp.isnan(total), lax.stop_gradient(total), peaks[plan.output])
+    mean = jnp.where(total == 0, 1, total / norm.divisor(window, mask, total))
+    top = norm.floored(peak)
+    is_plain = jnp.isinf(top) | (top == kernel.absent)
+    y = jnp.where(is_plain, top, kernel.finish(norm.scale(peak), mean, p))
+    return [zero_if_empty(window, y, mask), peak.astype(dtypes.compare_dtype(x.dtype)), mean]
+
+
+@Operation
+def _scaled_norm(
+    backend: Backend, window: Window, x: Array, p: Array, mask: Array | None, *, norm: Norm
+) -> list[Array]:
+    """Each window's value, its peak, and its mean relative to the peak's scale."""
+    return _scaled_sums(backend, window, x, p, mask, norm)
+
+
+@LinearOperation
+def _times_slope_in_p(
+    backend: Backend,
+    window: Window,
+    factor: Array,
+    x: Array,
+    p: Array,
+    mask: Array | None,
+    *,
+    norm: Norm,
+) -> list[Array]:
+    """Each window depends on one entry of `p`, so moving all at once gives every derivative."""
+
+    def value(p: Array) -> Array:
+        return _scaled_sums(backend, window, x, p, mask, norm)[0]
+
+    return [factor * jax.jvp(value, (p,), (jnp.ones_like(p),))[1]]
+
+
+def _peaks_going_back(backend: Backend, plan: Plan, norm: Norm, peak: Array) -> dict[int, Array]:
+    """A peak for each level but the input: for an inner window, the lowest of those above it.
+
+    Its own peak would do for the gradient, but may be 0, and lose the second derivative at p = 2.
+    """
+    lowest = extreme(peak.dtype, largest=False)
+
+    def step(pass_: Pass, peak: Array) -> Array:
+        if pass_.source == 0:
+            return jnp.asarray(lowest.identity)
+        return backend.on(pass_).spread(lambda peak: peak, [], [peak], lowest)
+
+    peak = jnp.where(norm.floored(peak) == norm.kernel.absent, lowest.identity, peak)
+    return plan.backward(lax.stop_gradient(peak), step, lowest.merge)
+
+
+def _window_share(window: Window, norm: Norm, saved: _Saved) -> Array:
+    """The factor of a window's derivative that all its elements have in common."""
+    share = norm.kernel.share(saved.mean, saved.p) / norm.divisor(window, saved.mask, saved.mean)
+    return jnp.where(norm.floored(saved.peak) == norm.kernel.absent, 0, share)
+
+
+@LinearOperation
+def _spread_slopes(
+    backend: Backend, window: Window, grad: Array, *operands: Any, norm: Norm
+) -> list[Array]:
+    """The gradient in `x`."""
+    saved, plan, kernel = _Saved(*operands), plan_for(window), norm.kernel
+    peaks = _peaks_going_back(backend, plan, norm, saved.peak)
+
+    @jax.jit
+    def of_part(value: Array, p: Array, grad: Array, scale: Array) -> Array:
+        return grad * kernel.slope(value, scale, p)
+
+    # The scale of a half-precision peak is twice its size, so it is made late, and never stored.
+    is_late = saved.peak.dtype.itemsize < 4
+
+    @jax.jit
+    def of_element(x: Array, *rest: Array) -> Array:
+        *mask, p, grad, scale = rest
+        part = of_part(norm.bounded(x, *mask), p, grad, norm.scale(scale) if is_late else scale)
+        return jnp.where(norm.is_free(x, *mask), part, 0)
+
+    def step(pass_: Pass, grad: Array) -> Array:
+        loops, peak = backend.on(pass_), peaks[pass_.target]
+        if pass_.source:
+            inputs = [norm.scale(peaks[pass_.source]), saved.p]
+            return loops.spread(of_part, inputs, [grad, norm.scale(peak)])
+        inputs = [saved.x, saved.p] if saved.mask is None else [saved.x, saved.mask, saved.p]
+        # A long window has several passes over the input, which add up before they are rounded.
+        dtype = saved.x.dtype if len(plan.passes) == 1 else grad.dtype
+        outputs = [grad, peak if is_late else norm.scale(peak)]
+        return loops.spread(of_element, inputs, outputs, dtype=dtype)
+
+    grad_x = plan.backward(grad * _window_share(window, norm, saved), step)[0]
+    return [grad_x.astype(saved.x.dtype)]
+
+
+@LinearOperation
+def _collect_slopes(
+    backend: Backend, window: Window, tangent: Array, *operands: Any, norm: Norm
+) -> list[Array]:
+    """What a tangent of `x` does to each window."""
+    saved, plan, kernel = _Saved(*operands), plan_for(window), norm.kernel
+    peaks = _peaks_going_back(backend, plan, norm, saved.peak)
+
+    @jax.jit
+    def of_part(tangent: Array, value: Array, scale: Array) -> Array:
+        return tangent * kernel.slope(value, scale, saved.p)
+
+    def step(pass_: Pass, tangent: Array) -> Array:
+        value = (
+            norm.scale(peaks[pass_.source]) if pass_.source else norm.bounded(saved.x, saved.mask)
+        )
+        scale = norm.scale(peaks[pass_.target])
+        return backend.on(pass_).collect(of_part, [tangent, value], [scale])
+
+    tangent = jnp.where(norm.is_free(saved.x, saved.mask), dtypes.widened(tangent), 0)
+    return [plan.forward(tangent, step)[plan.output] * _window_share(window, norm, saved)]
+
+
+_collect_slopes.is_transpose_of(_spread_slopes)

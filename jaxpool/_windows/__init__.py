@@ -1,0 +1,1 @@
+"""Arguments, geometry, and the cutting of a long window into passes."""

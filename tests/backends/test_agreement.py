@@ -1,0 +1,117 @@
+"""Every back end, run on the device at hand, against the loop reference."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal, assert_pairs_close, normal, tied, weights
+
+import jaxpool
+from jaxpool import reference
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+# Each kind of window that some back end treats in its own way: size, stride, padding and dilation.
+KINDS = {
+    "tiles": (2, 2, 0, 1),
+    "tiles of two bytes": (3, 3, 0, 1),
+    "tiles of four bytes": ((4, 6), (4, 6), 0, 1),
+    "left over": ((5, 2), (5, 2), 0, 1),
+    "gaps": (2, 3, 1, 1),
+    "two borders": (3, 2, 1, 1),
+    "four borders": (3, 1, 1, 1),
+    "offset blocks": (4, 2, 1, 1),
+    "dilated": (2, (2, 3), (1, 0), (3, 2)),
+    "an axis at a time": (5, 1, 2, 1),
+    "long": ((1, 19), (1, 2), (0, 9), 1),
+}
+SHAPE = (2, 12, 12, 2)
+MASK = tied((2, 12, 12, 1), 2) > 0
+
+
+def options_for(kind, **more):
+    names = ("window_shape", "strides", "padding", "dilation")
+    return dict(zip(names, KINDS[kind], strict=True)) | {"axes": (1, 2)} | more
+
+
+def awkward():
+    """Ties everywhere; in the second example also NaN, infinities and windows of only -inf."""
+    x = tied(SHAPE)
+    x[1, ..., 0] = np.choose(x[1, ..., 0].astype(int) + 2, [-np.inf, -0.0, 0.0, np.inf, np.nan])
+    x[1, ..., 1] = -np.inf
+    return x
+
+
+def check(name, x, dtype="float32", **options):
+    """Value, gradient and tangent."""
+    pool, loops = functools.partial(getattr(jaxpool, name), **options), getattr(reference, name)
+    y, tangent = loops(x, **options), tied(x.shape, 3)
+    grad = loops.grad(weights(y.shape), x, **options)
+
+    @jax.jit
+    def run(x, tangent):
+        y, pullback = jax.vjp(pool, x)
+        grad = pullback(jnp.asarray(weights(y.shape), dtype))[0]
+        return pool(x), y, grad, jax.jvp(pool, (x,), (tangent,))[1]
+
+    *got, pushed = run(jnp.asarray(x, dtype), jnp.asarray(tangent, dtype))
+    if dtype == "float32":
+        assert_pairs_close(got, (y, y, grad))
+        terms = grad * tangent
+        total = np.vdot(np.asarray(pushed, float), weights(y.shape))
+        assert_close(total, terms.sum(), atol=2e-6 * np.abs(terms).sum())
+    else:
+        assert_pairs_close(got, (y, y, grad), rtol=float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("name", "ties", "dtype", "mask"),
+    [
+        ("max_pool", "split", "float32", None),
+        ("max_pool", "first", "bfloat16", None),
+        ("min_pool", "split", "float16", MASK),
+    ],
+    ids=["split", "first", "masked"],
+)
+def test_extrema(kind, name, ties, dtype, mask):
+    check(name, awkward(), dtype, **options_for(kind, ties=ties, mask=mask))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_averages(kind):
+    check("avg_pool", normal(SHAPE), **options_for(kind, count_include_pad=False))
+
+
+@pytest.mark.parametrize("kind", ["tiles", "gaps", "two borders", "an axis at a time"])
+def test_norms(kind):
+    check("lp_pool", tied(SHAPE), **options_for(kind))
+    check("gem_pool", tied(SHAPE), "bfloat16", **options_for(kind, mask=MASK))
+
+
+@pytest.mark.parametrize("mask", [None, MASK & (np.arange(2) > 0).reshape(2, 1, 1, 1)])
+def test_global_pools(mask):
+    for ties in ("split", "first"):
+        check("global_max_pool", awkward(), axes=(2, 1), mask=mask, ties=ties)
+    check("global_avg_pool", normal(SHAPE), axes=(1, 2), mask=mask)
+    check("global_gem_pool", normal(SHAPE), axes=(1, 2), mask=mask)
+
+
+def test_uneven_windows():
+    check("adaptive_max_pool", awkward(), output_shape=(5, 7))
+    check("adaptive_avg_pool", normal(SHAPE), output_shape=(5, 70))
+
+
+@pytest.mark.parametrize("kind", ["tiles", "tiles of four bytes", "two borders", "four borders"])
+def test_bit_j_of_what_is_saved_says_that_tap_j_won(kind):
+    x, options = awkward(), options_for(kind)
+    patches = []
+    jaxpool.pool(x, lambda *taps: patches.extend(taps) or taps[0][..., 0], **options)
+    values, valid = map(np.asarray, patches)
+    best = reference.max_pool(x, **options)[..., None]
+    won = valid & ((values == best) | np.isnan(values))
+    pullback = jax.vjp(functools.partial(jaxpool.max_pool, **options), x)[1]
+    (bits,) = jax.tree.leaves(pullback)
+    assert_equal(bits, (won << np.arange(won.shape[-1])).sum(-1))

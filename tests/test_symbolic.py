@@ -1,0 +1,97 @@
+"""Pooled axes whose lengths are symbolic under `jax.export`."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close, assert_pairs_close, tied, weights
+
+import jaxpool
+from jaxpool import reference
+
+
+def exported(fn, *shapes, constraints=(), dtypes=("float32", "bool")):
+    scope = jax.export.SymbolicScope(constraints)
+    specs = [
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), dtype)
+        for shape, dtype in zip(shapes, dtypes, strict=False)
+    ]
+    platforms = ["cpu", "cuda", "tpu"]
+    return jax.export.export(jax.jit(fn), platforms=platforms)(*specs).call
+
+
+@pytest.mark.parametrize("name", ["max_pool", "min_pool", "avg_pool"])
+@pytest.mark.parametrize(
+    ("length", "window"),
+    [
+        ("4*t", {"window_shape": 4}),
+        ("t", {"window_shape": 3, "strides": 1, "padding": "SAME"}),
+        ("t", {"window_shape": 3, "strides": 2, "padding": "SAME"}),
+        ("t", {"window_shape": 20, "strides": 3, "padding": "CAUSAL"}),
+        ("t + 4", {"window_shape": 3, "strides": 3, "padding": 1, "ceil_mode": True}),
+        ("t + 4", {"window_shape": 3, "strides": 2, "dilation": 2}),
+    ],
+)
+def test_sliding_pools_take_any_length_forward(name, length, window):
+    pool = functools.partial(getattr(jaxpool, name), axes=1, **window)
+    call = exported(
+        lambda x, mask: (pool(x), pool(x, mask=mask)), f"b, {length}, 3", f"b, {length}, 1"
+    )
+    for n in (8, 12) if length == "4*t" else (7, 12):
+        x, mask = tied((2, n, 3)), tied((2, n, 1), 1) >= 0
+        loops = functools.partial(getattr(reference, name), x, axes=1, **window)
+        assert_pairs_close(call(x, mask), (loops(), loops(mask=mask)))
+
+
+def test_an_average_has_a_gradient_at_any_length():
+    options = {"window_shape": (3,), "strides": 2, "padding": 1, "count_include_pad": False}
+    gradient = jax.grad(lambda x: jaxpool.avg_pool(x, **options).sum())
+    x = tied((2, 10, 3))
+    assert_close(exported(gradient, "b, 2*t, 3")(x), reference.avg_pool.grad(1, x, **options))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("global_avg_pool", {}),
+        ("global_max_pool", {}),
+        ("global_max_pool", {"ties": "first"}),
+        ("global_gem_pool", {}),
+    ],
+)
+def test_global_pools_take_any_length_forward_and_backward(name, options, masked):
+    def step(x, mask):
+        pool = functools.partial(getattr(jaxpool, name), mask=mask if masked else None, **options)
+        y, pullback = jax.vjp(lambda x: pool(x, (1, 2)), x)
+        return y, pullback(weights(y.shape))[0]
+
+    call, loops = exported(step, "2, h, w, 3", "2, h, 1, 1"), getattr(reference, name)
+    for h, w in [(1, 1), (7, 5)]:
+        x, mask = tied((2, h, w, 3)), tied((2, h, 1, 1), 1) >= 0
+        given = {"mask": mask if masked else None, "axes": (1, 2), **options}
+        assert_pairs_close(
+            call(x, mask), (loops(x, **given), loops.grad(weights((2, 3)), x, **given))
+        )
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        jax.grad(lambda x: jaxpool.max_pool(x, (4,)).sum()),
+        lambda x: jaxpool.max_pool(x, (8,)),
+        lambda x: jaxpool.max_pool_with_indices(x, (4,)),
+        lambda x: jaxpool.lp_pool(x, (4,)),
+        lambda x: jaxpool.median_pool(x, (4,)),
+        lambda x: jaxpool.adaptive_avg_pool(x, (2,)),
+    ],
+)
+def test_what_needs_a_fixed_length_says_so(fn):
+    with pytest.raises(TypeError, match=r"symbolic length.*4\*t.*(?i:fix) th"):
+        exported(fn, "b, 4*t, 3")
+
+
+def test_a_constraint_shows_that_the_window_fits():
+    call = exported(lambda x: jaxpool.max_pool(x, 3, axes=0), "t", constraints=["t >= 3"])
+    assert_close(call(np.arange(7, dtype=np.float32)), [2, 5])
