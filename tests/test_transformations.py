@@ -106,6 +106,14 @@ def test_hessians_inside_scans(outer, inner, pool, wanted):
         assert_close(jax.jit(outer(inner(nested)))(f32([5, 5, 1])), wanted)
 
 
+@pytest.mark.parametrize(("outer", "inner"), ORDERS)
+def test_a_pool_that_only_the_outer_derivative_reaches_splits_its_ties(outer, inner):
+    def loss(scale, x):
+        return in_scan(in_scan(lambda x: scale**2 * jaxpool.max_pool(x, 2, 1, axes=0).sum()))(x)
+
+    assert_close(outer(inner(loss), 1)(0.5, f32([5, 5, 1])), [0.5, 1.5, 0])
+
+
 def test_gradients_and_hessians_under_the_new_checkpoint():
     tests = "(first_derivatives and (3/2/1 or avg or lp or global)) or hessians_inside_scans"
     command = [

@@ -81,8 +81,8 @@ class Operation:
         return self.primitive.bind(*placed_alike(*arrays), call=call)
 
     def define_tangents(self, tangents: Callable[..., Any]) -> None:
-        """`tangents(window, tangent of the first operand, results, **options)` gives the first
-        result's. The other results must be integers, and the other operands too."""
+        """`tangents(window, tangent, operands, results, **options)` gives the first result's
+        tangent from the first operand's. No other result or operand may be a float."""
         self._tangents = tangents
 
     def _lower(self, platform: str | None, context: Any, *values: Any, call: _Call) -> Any:
@@ -120,7 +120,8 @@ class Operation:
         results = self.primitive.bind(*primals, call=call)
         if self._tangents is None:
             return results, self._portable_tangents(primals, tangents, call)
-        first = self._tangents(call.window, tangents[0], results, **dict(call.options))
+        operands = jax.tree.unflatten(call.structure, primals)
+        first = self._tangents(call.window, tangents[0], operands, results, **dict(call.options))
         return results, [first, *(ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results[1:])]
 
     def _portable_tangents(self, primals: Any, tangents: Any, call: _Call) -> list[Array]:

@@ -67,8 +67,9 @@ def window_any(window: Window, mask: Array) -> Array:
 
 def _value(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> tuple[Array, Any]:
     if static.with_indices:
-        return _max_forward(static._replace(ties="first"), operands, mask)[0]
-    return _extremum(static.window, *operands, mask, largest=static.largest)[0], None
+        return _max_forward(static, operands, mask)[0]
+    (y,) = _extremum(static.window, *operands, mask, largest=static.largest, ties=static.ties)
+    return y, None
 
 
 def _max_forward(
@@ -108,7 +109,7 @@ def _any(backend: Backend, window: Window, mask: Array) -> list[Array]:
 
 @Operation
 def _extremum(
-    backend: Backend, window: Window, x: Array, mask: Array | None, *, largest: bool
+    backend: Backend, window: Window, x: Array, mask: Array | None, *, largest: bool, ties: str
 ) -> list[Array]:
     plan, monoid = plan_for(window), extreme(x.dtype, largest=largest)
     present = x if mask is None else jnp.where(mask, x, monoid.identity)
@@ -228,7 +229,17 @@ def _collect_from_winners(
 _collect_from_winners.is_transpose_of(_spread_to_winners)
 
 
-# JAX's own derivative of a max `reduce_window` is no substitute: it splits no ties.
+# Higher derivatives come here. JAX's own, of a max `reduce_window`, would not follow the tie rule.
 @_find_winners.define_tangents
-def _(window: Window, tangent: Array, results: list[Array], *, largest: bool, ties: str) -> Array:
+def _find_winners_tangent(
+    window: Window, tangent: Array, operands: Any, results: list[Array], *, largest: bool, ties: str
+) -> Array:
     return _collect_from_winners(window, tangent, *results[1:], ties=ties)[0]
+
+
+@_extremum.define_tangents
+def _extremum_tangent(
+    window: Window, tangent: Array, operands: Any, results: list[Array], *, largest: bool, ties: str
+) -> Array:
+    _, *bits = _find_winners(window, *operands, largest=largest, ties=ties)
+    return _collect_from_winners(window, tangent, *bits, ties=ties)[0]

@@ -38,18 +38,15 @@ class Norm(NamedTuple):
 
     def elements(self, x: Array, mask: Array | None) -> Array:
         """What the kernel sees of `x`."""
-        return (
-            self.floored(x)
-            if mask is None
-            else jnp.where(mask, self.floored(x), self.kernel.absent)
-        )
+        x = self.floored(x)
+        return x if mask is None else jnp.where(mask, x, self.kernel.absent)
 
     def scale(self, peak: Array) -> Array:
         """A *peak* is a window's largest magnitude or, if there is a floor, its largest element."""
         return self.kernel.scale(self.floored(peak))
 
     def bounded(self, x: Array, mask: Array | None = None) -> Array:
-        """The same, but an infinity, unless it is the absent element, is the largest float."""
+        """As `elements`, but an infinity, unless it is the absent one, is the largest float."""
         x = self.elements(x, mask)
         return jnp.where(x == self.kernel.absent, x, finite(x))
 
@@ -117,11 +114,9 @@ def _scaled_sums(
     ranked = dtypes.widened(lax.stop_gradient(x))
     ranked = ranked if mask is None else jnp.where(mask, ranked, kernel.absent)
     ranked = kernel.magnitude(ranked) if norm.floor is None else ranked
-    # A NaN shows in the sum.
-    peaks = backend.reduce(
-        plan, ranked, extreme(ranked.dtype, largest=True)._replace(keeps_nan=False)
-    )
-
+    # A peak may pass over a NaN, which shows in the mean.
+    largest = extreme(ranked.dtype, largest=True)._replace(keeps_nan=False)
+    peaks = backend.reduce(plan, ranked, largest)
     scales = {level: norm.scale(peak) for level, peak in peaks.items() if level}
 
     # Under jit, the taps of a pass share one trace. A term starts from `x` as it is stored: made
@@ -143,10 +138,10 @@ def _scaled_sums(
         return loops.collect(of_element, inputs, [scale])
 
     total = plan.forward(x, add)[plan.output]
-    peak = jnp.where(jnp.isnan(total), lax.stop_gradient(total), peaks[plan.output])
     mean = jnp.where(total == 0, 1, total / norm.divisor(window, mask, total))
+    peak = peaks[plan.output]
     top = norm.floored(peak)
-    is_plain = jnp.isinf(top) | (top == kernel.absent)
+    is_plain = (jnp.isinf(top) | (top == kernel.absent)) & ~jnp.isnan(mean)
     y = jnp.where(is_plain, top, kernel.finish(norm.scale(peak), mean, p))
     return [zero_if_empty(window, y, mask), peak.astype(dtypes.compare_dtype(x.dtype)), mean]
 
@@ -197,7 +192,8 @@ def _peaks_going_back(backend: Backend, plan: Plan, norm: Norm, peak: Array) -> 
 def _window_share(window: Window, norm: Norm, saved: _Saved) -> Array:
     """The factor of a window's derivative that all its elements have in common."""
     share = norm.kernel.share(saved.mean, saved.p) / norm.divisor(window, saved.mask, saved.mean)
-    return jnp.where(norm.floored(saved.peak) == norm.kernel.absent, 0, share)
+    is_empty = (norm.floored(saved.peak) == norm.kernel.absent) & ~jnp.isnan(saved.mean)
+    return jnp.where(is_empty, 0, share)
 
 
 @LinearOperation

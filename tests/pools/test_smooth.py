@@ -134,3 +134,14 @@ def test_logsumexp_survives_extremes():
     pool = functools.partial(logsumexp_pool, window_shape=2, axes=0, sharpness=20.0)
     relatively_close(pool(x), [3e38, -1e4, -np.log(2) / 20, -INF, INF])
     assert_close(grad_of_sum(pool, x), [1, 0, 0.5, 0.5, 0, 1, 0, 0, 1, 0])
+
+
+@pytest.mark.parametrize("rest", [0, 1, INF])
+@pytest.mark.parametrize("window", [2, 64])
+def test_nan_spoils_the_value_and_gradient_of_its_window_only(rest, window):
+    x = np.full((8, 64, 64, 8), rest, np.float32)
+    x[3, 1, 0, 5] = np.nan
+    y, pullback = jax.vjp(lambda x: lp_pool(x, (window, window)), x)
+    assert np.argwhere(np.isnan(y)).tolist() == [[3, 0, 0, 5]]
+    spoiled = np.isnan(pullback(np.ones_like(y))[0])
+    assert spoiled[3, :window, :window, 5].all() and spoiled.sum() == window**2
