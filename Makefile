@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test lint docs benchmark accelerators
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_mnist.py
@@ -20,6 +20,15 @@ docs: $(VENV)/.dev
 
 benchmark: $(VENV)/.test
 	$(BIN)/python -m benchmarks
+
+# These compilers take over 1 GB and need Linux on x86-64, so they have their own environment.
+accelerators: $(VENV)-accelerators/.installed
+	$(VENV)-accelerators/bin/python -m benchmarks.accelerators
+
+$(VENV)-accelerators/.installed: benchmarks/accelerators.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -r $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 """Print jaxpool's speed and memory as ratios, on whatever device JAX has."""
 
 import argparse
+import contextlib
 import os
 import platform
 import sys
@@ -22,11 +23,13 @@ def main() -> None:
     import flax
     import jax
 
-    from benchmarks import growth, measure, report, speed
+    from benchmarks import growth, measure, report, speed, torch_peer
 
     suites = {
         "max": speed.max_pooling,
         "avg": speed.average_pooling,
+        "global": speed.global_pooling,
+        "random": speed.random_shapes,
         "lp": speed.lp_pooling,
         "forward": speed.forward_alone,
         "layouts": speed.other_layouts,
@@ -38,18 +41,31 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))
     parser.add_argument("--rounds", type=int, default=8, help="turns for each contender")
     parser.add_argument("--chart", metavar="PNG", help="also draw the max and avg tables")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--torch-python", metavar="PATH", help="time torch under this interpreter, not this one"
+    )
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {args.rounds}")
     if args.chart and not {"max", "avg"} <= set(args.only):
         parser.error("--chart needs both max and avg in --only")
 
-    peer = measure.torch.__version__ if measure.torch_device() else "not available on this device"
+    # A CPU against a GPU would be no contest.
+    device, torch = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend()), None
+    if device and args.torch_python:
+        torch = torch_peer.TorchElsewhere(args.torch_python, device)
+    elif device:
+        with contextlib.suppress(ImportError):
+            torch = torch_peer.Torch(device)
+    bench = measure.Bench(args.rounds, args.dtype, torch)
+
+    peer = torch.version if torch else "not available on this device"
     print(f"{jax.devices()[0].device_kind}, {platform.machine()}, {os.cpu_count()} cores;", end=" ")
-    print(f"JAX {jax.__version__}, Flax {flax.__version__}, torch {peer}")
+    print(f"JAX {jax.__version__}, Flax {flax.__version__}, torch {peer}; {args.dtype}")
     results = {}
     for name in args.only:
-        rows = list(suites[name](args.rounds))
+        rows = list(suites[name](bench))
         results[name] = report.with_mean(rows) if name in ("max", "avg") else rows
         print(f"\n### {suites[name].__doc__}\n\n{report.table(results[name])}", flush=True)
     if args.chart:

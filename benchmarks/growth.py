@@ -8,8 +8,10 @@ from typing import Any
 import jax
 
 import jaxpool
-from benchmarks.measure import activations, compile_both, jax_run, race
-from benchmarks.speed import CASES, Row, bound
+from benchmarks.cases import CASES
+from benchmarks.formulas import bound
+from benchmarks.measure import Bench, compile_both, forward_and_backward
+from benchmarks.report import Row
 
 
 def _bytes(compiled: Any) -> int:
@@ -17,31 +19,29 @@ def _bytes(compiled: Any) -> int:
     return usage.argument_size_in_bytes + usage.output_size_in_bytes + usage.temp_size_in_bytes
 
 
-def _grown(case: str, rounds: int, *contenders: tuple[Callable[..., Any], tuple[int, ...]]) -> Row:
-    small, large = ((pool, activations(shape)) for pool, shape in contenders)
-    ms = race({"small": jax_run(*small), "large": jax_run(*large)}, rounds)
+def _grown(case: str, bench: Bench, *contenders: tuple[Callable[..., Any], tuple[int, ...]]) -> Row:
+    small, large = ((pool, bench.input(shape)) for pool, shape in contenders)
+    ms = bench.race({"small": forward_and_backward(*small), "large": forward_and_backward(*large)})
     memory = _bytes(compile_both(*large)) / _bytes(compile_both(*small))
     return {"case": case, "time ratio": ms["large"] / ms["small"], "memory ratio": memory}
 
 
-def growth(rounds: int) -> Iterator[Row]:
+def growth(bench: Bench) -> Iterator[Row]:
     """Growth of max pooling, forward plus backward"""
     for case in ("VGG", "ResNet stem"):
         shape, window = CASES[case]
         pool = bound(jaxpool.max_pool, window)
-        yield _grown(f"{case}, batch 8 to 80", rounds, (pool, shape), (pool, (80, *shape[1:])))
-        yield _grown(
-            f"{case}, 112x112 to 354x354", rounds, (pool, shape), (pool, (8, 354, 354, 64))
-        )
+        yield _grown(f"{case}, batch 8 to 80", bench, (pool, shape), (pool, (80, *shape[1:])))
+        yield _grown(f"{case}, 112x112 to 354x354", bench, (pool, shape), (pool, (8, 354, 354, 64)))
     pools = (functools.partial(jaxpool.max_pool, window_shape=(k,), strides=1) for k in (31, 1001))
     yield _grown(
         "1-D, 8x16000x32, stride 1, 31 to 1,001 taps",
-        rounds,
+        bench,
         *((pool, (8, 16000, 32)) for pool in pools),
     )
 
 
-def large_windows(rounds: int) -> Iterator[Row]:
+def large_windows(bench: Bench) -> Iterator[Row]:
     """Large windows on 8x224x224x32, forward plus backward"""
     x = jax.ShapeDtypeStruct((8, 224, 224, 32), "float32")
     pools = {
@@ -56,7 +56,7 @@ def large_windows(rounds: int) -> Iterator[Row]:
     }
     for case, pool in pools.items():
         seconds = []
-        for _ in range(min(rounds, 2)):
+        for _ in range(min(bench.rounds, 2)):
             jax.clear_caches()
             start = time.perf_counter()
             compiled = compile_both(pool, x)

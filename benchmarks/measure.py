@@ -1,6 +1,6 @@
 """How one contest is timed."""
 
-import functools
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,27 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-try:
-    import torch
-except ImportError:
-    torch = None
+from benchmarks import timing
+from benchmarks.timing import Turn
 
-Run = Callable[[], Any]
-CALLS, PAUSE = 5, 0.1
-
-
-def torch_device() -> str | None:
-    """Where torch can run beside JAX. A CPU against a GPU would be no contest."""
-    if torch is None:
-        return None
-    if jax.default_backend() == "cpu":
-        return "cpu"
-    return "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else None
+# A JAX call straight after a torch call runs up to a quarter slower.
+_PAUSE = 0.1
+# The cases are sized for a CPU. An accelerator needs more to be kept busy.
+_ACCELERATOR_BATCHES = 16
 
 
-def activations(shape: tuple[int, ...], dtype: str = "float32") -> jax.Array:
-    """Input that has been through a ReLU."""
-    return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32).clip(0), dtype)
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def compile_both(pool: Callable[..., Any], x: Any) -> Any:
@@ -46,48 +36,42 @@ def compile_both(pool: Callable[..., Any], x: Any) -> Any:
     return jax.jit(both).lower(x, jax.eval_shape(split, x)[0]).compile()
 
 
-def waiting(fn: Callable[..., Any], *args: Any) -> Run:
-    return lambda: jax.block_until_ready(fn(*args))
+def calling(fn: Callable[..., Any], *args: Any) -> Turn:
+    return timing.turn(lambda: fn(*args), jax.block_until_ready, on_cpu=on_cpu())
 
 
-def jax_run(pool: Callable[..., Any], x: jax.Array) -> Run:
+def forward_and_backward(pool: Callable[..., Any], x: jax.Array) -> Turn:
     compiled = compile_both(pool, x)
     y = compiled.out_info[0]
-    return waiting(compiled, x, jnp.ones(y.shape, y.dtype))
+    return calling(compiled, x, jnp.ones(y.shape, y.dtype))
 
 
-def torch_run(
-    name: str, x: jax.Array, *args: Any, channels_first: bool = False, **kwargs: Any
-) -> Run | None:
-    """`torch.nn.functional.<name>`, forward plus backward, on the memory layout of `x`."""
-    device = torch_device()
-    if device is None:
-        return None
-    leaf = torch.tensor(np.asarray(x, np.float32), device=device).to(getattr(torch, x.dtype.name))
-    leaf = (leaf if channels_first else leaf.movedim(-1, 1)).requires_grad_()
-    pool = functools.partial(getattr(torch.nn.functional, name), leaf, *args, **kwargs)
-    cotangent = torch.ones_like(jax.tree.leaves(pool())[0])
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """What all the contests of one run share."""
 
-    def run() -> None:
-        torch.autograd.grad(jax.tree.leaves(pool())[0], leaf, cotangent)
-        if device == "cuda":
-            torch.cuda.synchronize()
+    rounds: int
+    dtype: str
+    # From `torch_peer`; `None` if torch cannot use JAX's device.
+    torch: Any
 
-    return run
+    def input(self, shape: tuple[int, ...], dtype: str | None = None) -> jax.Array:
+        batch = shape[0] * (1 if on_cpu() else _ACCELERATOR_BATCHES)
+        return jnp.asarray(timing.activations((batch, *shape[1:]))).astype(dtype or self.dtype)
 
+    def by_torch(
+        self, name: str, x: jax.Array, *args: Any, channels_first: bool = False, **options: Any
+    ) -> Turn | None:
+        if self.torch is None:
+            return None
+        return self.torch.turn(name, x.shape, x.dtype.name, channels_first, args, options)
 
-def race(runs: dict[str, Run | None], rounds: int) -> dict[str, float]:
-    """Each contender's best milliseconds, over turns taken in rounds; NaN if it is absent."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    present = {name: run for name, run in runs.items() if run is not None}
-    for run in present.values():
-        run()
-    for _ in range(rounds):
-        for name, run in present.items():
-            # A JAX call straight after a torch call runs up to a quarter slower.
-            time.sleep(PAUSE)
-            for _ in range(CALLS):
-                start = time.perf_counter()
-                run()
-                times[name].append((time.perf_counter() - start) * 1e3)
-    return {name: min(values, default=np.nan) for name, values in times.items()}
+    def race(self, turns: dict[str, Turn | None]) -> dict[str, float]:
+        """Each contender's best milliseconds, over turns taken in rounds; NaN if it is absent."""
+        times: dict[str, list[float]] = {name: [] for name in turns}
+        for _ in range(self.rounds):
+            for name, turn in turns.items():
+                if turn is not None:
+                    time.sleep(_PAUSE if on_cpu() and "torch" in turns else 0)
+                    times[name].append(turn())
+        return {name: min(values, default=np.nan) for name, values in times.items()}

@@ -2,8 +2,13 @@
 
 import math
 import statistics
+from typing import Any
 
-from benchmarks.speed import Row
+Row = dict[str, Any]
+
+
+def size_name(shape: tuple[int, ...], window: tuple[int, ...] = ()) -> str:
+    return ", ".join(filter(None, ["x".join(map(str, shape)), "/".join(map(str, window))]))
 
 
 def with_mean(rows: list[Row]) -> list[Row]:
@@ -28,7 +33,7 @@ def table(rows: list[Row]) -> str:
 def chart(maxima: list[Row], averages: list[Row], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure = Figure(figsize=(9, 7.5), layout="constrained")
     for axes, peer in zip(figure.subplots(1, 2, sharey=True), ("torch", "Flax"), strict=True):
         series = {
             f"max, {t}": [row[f"{t} vs {peer}"] for row in maxima] for t in ("split", "first")

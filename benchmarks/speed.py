@@ -10,41 +10,25 @@ import optax
 from flax import linen
 
 import jaxpool
-from benchmarks.measure import activations, jax_run, race, torch_run, waiting
-
-Row = dict[str, Any]
-
-# NHWC input, and the window, stride and padding.
-CASES = {
-    "VGG": ((8, 112, 112, 64), (2, 2, 0)),
-    "ResNet stem": ((8, 112, 112, 64), (3, 2, 1)),
-    "Inception": ((16, 28, 28, 256), (3, 1, 1)),
-    "YOLO SPPF": ((16, 20, 20, 256), (5, 1, 2)),
-    "YOLO SPP": ((16, 20, 20, 256), (13, 1, 6)),
-    "Few channels": ((8, 220, 220, 20), (2, 2, 0)),
-}
+from benchmarks import formulas
+from benchmarks.cases import CASES, FEW_CASES, random_cases
+from benchmarks.formulas import bound
+from benchmarks.measure import Bench, calling, forward_and_backward
+from benchmarks.report import Row, size_name, with_mean
 
 
-def bound(
-    pool: Callable[..., Any], window: tuple[int, int, int], **options: Any
-) -> Callable[..., Any]:
-    """One of our pools or Flax's, on images."""
-    size, stride, pad = window
-    return lambda x: pool(x, (size, size), (stride, stride), ((pad, pad),) * 2, **options)
-
-
-def max_pooling(rounds: int) -> Iterator[Row]:
+def max_pooling(bench: Bench) -> Iterator[Row]:
     """Max pooling, forward plus backward"""
     for case, (shape, window) in CASES.items():
-        x, pool = activations(shape), bound(jaxpool.max_pool, window)
+        x, pool = bench.input(shape), bound(jaxpool.max_pool, window)
         runs = {
-            "split": jax_run(pool, x),
-            "first": jax_run(bound(jaxpool.max_pool, window, ties="first"), x),
-            "torch": torch_run("max_pool2d", x, *window),
-            "Flax": jax_run(bound(linen.max_pool, window), x),
-            "floor": waiting(jax.jit(lambda x: x + 1), x),
+            "split": forward_and_backward(pool, x),
+            "first": forward_and_backward(bound(jaxpool.max_pool, window, ties="first"), x),
+            "torch": bench.by_torch("max_pool2d", x, *window),
+            "Flax": forward_and_backward(bound(linen.max_pool, window), x),
+            "floor": calling(jax.jit(lambda x: x + 1), x),
         }
-        ms = race(runs, rounds)
+        ms = bench.race(runs)
         saved = jaxpool.saved_for_backward(jax.jit(pool), x).nbytes / jax.eval_shape(pool, x).size
         ratios = {
             f"{ties} vs {peer}": ms[peer] / ms[ties]
@@ -60,46 +44,86 @@ def max_pooling(rounds: int) -> Iterator[Row]:
         }
 
 
-def average_pooling(rounds: int) -> Iterator[Row]:
+def average_pooling(bench: Bench) -> Iterator[Row]:
     """Average pooling, forward plus backward"""
     for case, (shape, window) in CASES.items():
-        x = activations(shape)
+        x = bench.input(shape)
         runs = {
-            "ours": jax_run(bound(jaxpool.avg_pool, window), x),
-            "Flax": jax_run(bound(linen.avg_pool, window), x),
+            "ours": forward_and_backward(bound(jaxpool.avg_pool, window), x),
+            "Flax": forward_and_backward(bound(linen.avg_pool, window), x),
         }
-        yield _against(case, race(runs | {"torch": torch_run("avg_pool2d", x, *window)}, rounds))
+        yield _against(case, bench.race(runs | {"torch": bench.by_torch("avg_pool2d", x, *window)}))
 
 
-def lp_pooling(rounds: int) -> Iterator[Row]:
+def random_shapes(bench: Bench) -> Iterator[Row]:
+    """Max pooling on 60 seeded random shapes, forward plus backward: the five slowest"""
+    rows = []
+    for shape, window in random_cases(60, seed=0):
+        x = bench.input(shape)
+        turns = {
+            "ours": forward_and_backward(bound(jaxpool.max_pool, window), x),
+            "torch": bench.by_torch("max_pool2d", x, *window),
+        }
+        rows.append(_against(size_name(shape, window), bench.race(turns)))
+    yield from sorted(rows, key=lambda row: row["vs torch"])[:5]
+    yield with_mean(rows)[-1] | {"case": "geometric mean of all 60"}
+
+
+def global_pooling(bench: Bench) -> Iterator[Row]:
+    """Global pools against the plain `jnp` expression, forward plus backward"""
+    pools = {
+        "average": (jaxpool.global_avg_pool, jnp.mean),
+        "max": (jaxpool.global_max_pool, jnp.max),
+        "GeM": (jaxpool.global_gem_pool, formulas.global_gem),
+    }
+    for n, size, channels in [(32, 7, 2048), (16, 32, 256), (8, 112, 64)]:
+        for layout, shape, axes in [
+            ("NHWC", (n, size, size, channels), (1, 2)),
+            ("NCHW", (n, channels, size, size), (2, 3)),
+        ]:
+            x, row = bench.input(shape), {"case": f"{layout}, {size_name(shape)}"}
+            for kind, pair in pools.items():
+                ours, plain = (lambda x, pool=pool, axes=axes: pool(x, axes) for pool in pair)
+                turns = {
+                    "ours": forward_and_backward(ours, x),
+                    "jnp": forward_and_backward(plain, x),
+                }
+                ms = bench.race(turns)
+                row |= {f"{kind} ms": ms["ours"], f"{kind} vs jnp": ms["jnp"] / ms["ours"]}
+            yield row
+
+
+def lp_pooling(bench: Bench) -> Iterator[Row]:
     """Lp pooling, forward plus backward"""
-    for case, (shape, (size, stride, pad)) in CASES.items():
+    for case, (shape, (size, stride, pad)) in FEW_CASES.items():
         for p in (2, 3) if pad == 0 else ():
-            x = activations(shape)
-            ours = jax_run(bound(jaxpool.lp_pool, (size, stride, pad), p=p), x)
+            x = bench.input(shape)
+            ours = forward_and_backward(bound(jaxpool.lp_pool, (size, stride, pad), p=p), x)
             yield _against(
                 f"{case}, p = {p}",
-                race({"ours": ours, "torch": torch_run("lp_pool2d", x, p, size, stride)}, rounds),
+                bench.race(
+                    {"ours": ours, "torch": bench.by_torch("lp_pool2d", x, p, size, stride)}
+                ),
             )
 
 
-def forward_alone(rounds: int) -> Iterator[Row]:
+def forward_alone(bench: Bench) -> Iterator[Row]:
     """Forward alone"""
-    for case, (shape, window) in CASES.items():
-        x, row = activations(shape), {"case": case}
+    for case, (shape, window) in FEW_CASES.items():
+        x, row = bench.input(shape), {"case": case}
         for kind in ("max", "avg"):
             pools = {
                 "ours": getattr(jaxpool, f"{kind}_pool"),
                 "Flax": getattr(linen, f"{kind}_pool"),
             }
-            ms = race(
-                {k: waiting(jax.jit(bound(pool, window)), x) for k, pool in pools.items()}, rounds
+            ms = bench.race(
+                {k: calling(jax.jit(bound(pool, window)), x) for k, pool in pools.items()}
             )
             row |= {f"{kind} ms": ms["ours"], f"{kind} vs Flax": ms["Flax"] / ms["ours"]}
         yield row
 
 
-def other_layouts(rounds: int) -> Iterator[Row]:
+def other_layouts(bench: Bench) -> Iterator[Row]:
     """Other layouts and pools, forward plus backward, with torch on the same layout"""
 
     def contest(
@@ -107,12 +131,17 @@ def other_layouts(rounds: int) -> Iterator[Row]:
     ) -> Row:
         return _against(
             case,
-            race({"ours": jax_run(pool, x), "torch": torch_run(name, x, *args, **options)}, rounds),
+            bench.race(
+                {
+                    "ours": forward_and_backward(pool, x),
+                    "torch": bench.by_torch(name, x, *args, **options),
+                }
+            ),
         )
 
     for case in ("VGG", "ResNet stem"):
         shape, window = CASES[case]
-        x, pool = activations(shape), bound(jaxpool.max_pool, window)
+        x, pool = bench.input(shape), bound(jaxpool.max_pool, window)
         first = bound(jaxpool.max_pool, window, axes=(2, 3))
         yield contest(
             f"max, NCHW, {case}",
@@ -131,12 +160,12 @@ def other_layouts(rounds: int) -> Iterator[Row]:
         rank = len(shape) - 2
         case = f"max, {rank}-D, {'x'.join(map(str, shape))}, {size}/{size}"
         pool = functools.partial(jaxpool.max_pool, window_shape=(size,) * rank)
-        yield contest(case, activations(shape), pool, f"max_pool{rank}d", size)
+        yield contest(case, bench.input(shape), pool, f"max_pool{rank}d", size)
     for name in ("adaptive_max_pool", "adaptive_avg_pool"):
         for n in (56, 50, 53):
             pool = functools.partial(getattr(jaxpool, name), output_shape=(7, 7))
             yield contest(
-                f"{name}, 8x{n}x{n}x256 to 7", activations((8, n, n, 256)), pool, f"{name}2d", 7
+                f"{name}, 8x{n}x{n}x256 to 7", bench.input((8, n, n, 256)), pool, f"{name}2d", 7
             )
 
 
@@ -152,9 +181,10 @@ class _VGG(linen.Module):
         return linen.Dense(10)(x.reshape(len(x), -1))
 
 
-def _training_step(pool: Callable[..., Any]) -> tuple[Any, tuple[Any, ...]]:
+def _training_step(bench: Bench, pool: Callable[..., Any]) -> tuple[Any, tuple[Any, ...]]:
     model, optimizer = _VGG(pool), optax.sgd(0.01, momentum=0.9)
-    x, labels = activations((16, 64, 64, 3)), jnp.arange(16) % 10
+    x = bench.input((16, 64, 64, 3))
+    labels = jnp.arange(len(x)) % 10
 
     def step(params: Any, state: Any, x: jax.Array) -> Any:
         def loss(params: Any) -> jax.Array:
@@ -170,11 +200,14 @@ def _training_step(pool: Callable[..., Any]) -> tuple[Any, tuple[Any, ...]]:
     return jax.jit(step).lower(*arguments).compile(), arguments
 
 
-def training_step(rounds: int) -> Iterator[Row]:
+def training_step(bench: Bench) -> Iterator[Row]:
     """A whole training step: six convolutions and three 2x2 max pools, on 16x64x64x3"""
-    steps = {"ours": _training_step(jaxpool.max_pool), "Flax": _training_step(linen.max_pool)}
+    steps = {
+        "ours": _training_step(bench, jaxpool.max_pool),
+        "Flax": _training_step(bench, linen.max_pool),
+    }
     row = _against(
-        "VGG-style", race({k: waiting(step, *args) for k, (step, args) in steps.items()}, rounds)
+        "VGG-style", bench.race({k: calling(step, *args) for k, (step, args) in steps.items()})
     )
     ours, theirs = (step.memory_analysis().temp_size_in_bytes / 1e6 for step, _ in steps.values())
     yield row | {"temporary MB": ours, "Flax's temporary MB": theirs}

@@ -1,0 +1,175 @@
+"""Count the bytes that pooling moves on an H100 and a TPU v5e, and fail past the limits."""
+
+# isort: off
+from benchmarks.compiled_cost import TARGETS, compile_both, cost, device
+
+# isort: on
+import argparse
+import concurrent.futures
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+
+import jaxpool
+from benchmarks import formulas
+from benchmarks.formulas import Pool, bound
+from benchmarks.report import Row, size_name, table
+from tests.helpers import EVERY
+
+DTYPES = ("float32", "bfloat16")
+
+
+class Limit(NamedTuple):
+    """The most bytes allowed, as a multiple of the `"floor"` or of the `"peer"`."""
+
+    times: float
+    of: str = "peer"
+
+
+class Case(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    # One pool, or one for each tie rule; the worst counts.
+    ours: list[Pool]
+    peer: Pool
+    limits: tuple[Limit, Limit]
+    is_stem: bool = False
+
+
+def _both_ties(pool: Callable[..., Any], **options: Any) -> list[Callable[..., Any]]:
+    return [functools.partial(pool, ties=ties, **options) for ties in ("split", "first")]
+
+
+def cases() -> Iterator[Case]:
+    tiles = Limit(1.2, "floor"), Limit(1.15)
+    small = Limit(1.6, "floor"), Limit(2.5)
+    large = Limit(0.8), Limit(6)
+    for shape, window, limits in [
+        ((128, 112, 112, 64), (2, 2, 0), tiles),
+        ((128, 96, 96, 64), (3, 3, 0), tiles),
+        ((128, 96, 96, 128), (4, 4, 0), tiles),
+        ((128, 75, 75, 128), (2, 2, 0), small),
+        ((128, 112, 112, 64), (3, 2, 1), small),
+        ((256, 55, 55, 96), (3, 2, 0), small),
+        ((128, 28, 28, 256), (3, 1, 1), small),
+        ((128, 20, 20, 256), (5, 1, 2), large),
+        ((128, 20, 20, 256), (13, 1, 6), large),
+    ]:
+        ours = [bound(pool, window) for pool in _both_ties(jaxpool.max_pool)]
+        yield Case(
+            f"max, {size_name(shape, window)}", shape, ours, bound(linen.max_pool, window), limits
+        )
+
+    level = (Limit(1.1),) * 2
+    for shape, window in [
+        ((128, 112, 112, 64), (2, 2, 0)),
+        ((128, 112, 112, 64), (3, 2, 1)),
+        ((128, 28, 28, 256), (3, 1, 1)),
+        ((128, 20, 20, 256), (5, 1, 2)),
+    ]:
+        ours, peer = bound(jaxpool.avg_pool, window), bound(linen.avg_pool, window)
+        yield Case(f"average, {size_name(shape, window)}", shape, [ours], peer, level)
+    shape, ours = (128, 56, 56, 128), functools.partial(jaxpool.global_avg_pool, axes=(1, 2))
+    yield Case(
+        f"global average, {size_name(shape)}", shape, [ours], lambda x: x.mean((1, 2)), level
+    )
+
+    for shape, axes in [((128, 1024, 1024), (1,)), ((128, 56, 56, 128), (1, 2))]:
+        ours, peer = (
+            _both_ties(jaxpool.global_max_pool, axes=axes),
+            functools.partial(jnp.max, axis=axes),
+        )
+        yield Case(f"global max, {size_name(shape)}", shape, ours, peer, (Limit(1.25),) * 2)
+
+    smooth = (Limit(1.5),) * 2
+    shape = (128, 32, 32, 512)
+    ours, peer = (
+        functools.partial(f, axes=(1, 2)) for f in (jaxpool.global_gem_pool, formulas.global_gem)
+    )
+    yield Case(f"global GeM, {size_name(shape)}", shape, [ours], peer, smooth)
+    # Where windows overlap, a TPU stores two arrays per window at the size of the input.
+    for window, limits in [((2, 2, 0), smooth), ((3, 2, 1), (Limit(1.5), Limit(1.8)))]:
+        shape, ours = (128, 112, 112, 64), bound(jaxpool.lp_pool, window)
+        yield Case(
+            f"Lp, {size_name(shape, window)}", shape, [ours], formulas.lp(window, 2.0), limits
+        )
+
+    shape, window = (128, 224, 224, 3), (3, 2, 1)
+    ours = [bound(pool, window) for pool in _both_ties(jaxpool.max_pool)]
+    limits = Limit(0.75), Limit(1.35)
+    yield Case(
+        f"whole stem, {size_name(shape)}", shape, ours, bound(linen.max_pool, window), limits, True
+    )
+
+
+class _Stem(linen.Module):
+    pool: Pool
+
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = linen.Conv(64, (7, 7), 2, use_bias=False, dtype=x.dtype)(x)
+        x = self.pool(linen.relu(linen.GroupNorm(dtype=x.dtype)(x)))
+        return linen.Conv(64, (3, 3), use_bias=False, dtype=x.dtype)(x)
+
+
+def measure(target: str, case: Case, dtype: str) -> Row:
+    x = jax.ShapeDtypeStruct(case.shape, dtype)
+
+    def count(pool: Pool) -> Any:
+        if not case.is_stem:
+            return cost(target, pool, x)
+        stem = _Stem(pool)
+        params = jax.eval_shape(stem.init, jax.random.key(0), x)
+        return cost(
+            target, lambda params, x: stem.apply(params, jax.lax.stop_gradient(x)), params, x
+        )
+
+    ours, peer = max(map(count, case.ours)), count(case.peer)
+    floor = 2 * (x.size + jax.eval_shape(case.peer, x).size) * x.dtype.itemsize
+    limit = case.limits[TARGETS.index(target)]
+    reached = ours.moved / (floor if limit.of == "floor" else peer.moved)
+    return {
+        "case": case.name,
+        "dtype": dtype,
+        "MB moved": ours.moved / 1e6,
+        "over the floor": "" if case.is_stem else ours.moved / floor,
+        "over the peer": ours.moved / peer.moved,
+        "limit": f"{limit.times} x {limit.of}" + (" EXCEEDED" if reached > limit.times else ""),
+        "temporary MB": ours.temporary / 1e6,
+        "peer's temporary MB": peer.temporary / 1e6,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.accelerators", description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose name holds it")
+    args = parser.parse_args()
+    chosen = [(case, dtype) for case in cases() for dtype in DTYPES if args.only in case.name]
+    if not chosen:
+        parser.error(f"--only {args.only!r} matches no case. Try 'max', 'average' or 'stem'.")
+
+    print(f"Counts from XLA's compilers, forward plus backward; JAX {jax.__version__}")
+    exceeded = 0
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        for target in args.targets:
+            device(target)
+            rows = list(threads.map(functools.partial(measure, target), *zip(*chosen, strict=True)))
+            print(f"\n### {target}\n\n{table(rows)}", flush=True)
+            exceeded += sum("EXCEEDED" in row["limit"] for row in rows)
+            if not args.only:
+                x = jax.ShapeDtypeStruct((4, 8, 8, 4), "float32")
+                compile_pool = functools.partial(compile_both, target)
+                compiled = list(threads.map(compile_pool, EVERY.values(), [x] * len(EVERY)))
+                print(f"\n{len(compiled)} uses of every pool compile, with their gradients.")
+    if exceeded:
+        sys.exit(f"{exceeded} limits were exceeded.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""What people write without jaxpool, for the pools that Flax lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+
+Pool = Callable[[jax.Array], jax.Array]
+
+
+def bound(pool: Callable[..., Any], window: tuple[int, int, int], **options: Any) -> Pool:
+    """One of our pools or Flax's, on images."""
+    size, stride, pad = window
+    return lambda x: pool(x, (size, size), (stride, stride), ((pad, pad),) * 2, **options)
+
+
+def global_gem(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    return jnp.mean(jnp.maximum(x, 1e-6) ** 3.0, axes) ** (1 / 3)
+
+
+def lp(window: tuple[int, int, int], p: float) -> Pool:
+    average = bound(linen.avg_pool, window)
+    return lambda x: (average(jnp.abs(x) ** p) * window[0] ** 2) ** (1 / p)

@@ -1,0 +1,78 @@
+"""torch as a contender: in this process, or in a second one under another Python."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.timing import Turn, activations, turn
+
+
+class Torch:
+    """torch in this process, on `device`."""
+
+    def __init__(self, device: str) -> None:
+        import torch
+
+        if device == "cuda" and not torch.cuda.is_available():
+            raise ImportError("this torch has no CUDA")
+        self._torch, self._device, self.version = torch, device, torch.__version__
+
+    def turn(
+        self, name: str, shape: Any, dtype: str, channels_first: bool, args: Any, options: Any
+    ) -> Turn:
+        """`torch.nn.functional.<name>`, forward plus backward, on input laid out as `shape`."""
+        torch, on_cpu = self._torch, self._device == "cpu"
+        leaf = torch.tensor(activations(shape), device=self._device).to(getattr(torch, dtype))
+        leaf = (leaf if channels_first else leaf.movedim(-1, 1)).requires_grad_()
+
+        def pool() -> Any:
+            y = getattr(torch.nn.functional, name)(leaf, *args, **options)
+            return y[0] if isinstance(y, tuple) else y
+
+        cotangent = torch.ones_like(pool())
+        return turn(
+            lambda: torch.autograd.grad(pool(), leaf, cotangent),
+            lambda _: on_cpu or torch.cuda.synchronize(),
+            on_cpu=on_cpu,
+        )
+
+
+class TorchElsewhere:
+    """torch under the interpreter `python`, which sleeps between turns."""
+
+    def __init__(self, python: str, device: str) -> None:
+        command = [python, "-m", "benchmarks.torch_peer", device]
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = subprocess.Popen(command, cwd=Path(__file__).parents[1], **pipes)
+        self.version = self._answer()
+
+    def turn(self, *contest: Any) -> Turn:
+        self._ask(contest)
+        return functools.partial(self._ask, None)
+
+    def _ask(self, question: Any) -> Any:
+        print(json.dumps(question), file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> Any:
+        line = self._process.stdout.readline()
+        if not line:
+            sys.exit(f"--torch-python {self._process.args[0]} stopped. Does it have torch?")
+        return json.loads(line)
+
+
+def _serve(device: str) -> None:
+    """Each line is a contest to prepare, or null to take a turn at the last one."""
+    peer = Torch(device)
+    print(json.dumps(peer.version), flush=True)
+    for contest in map(json.loads, sys.stdin):
+        if contest is not None:
+            take = peer.turn(*contest)
+        print(json.dumps(take() if contest is None else None), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
