@@ -8,7 +8,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/train_mnist.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -52,6 +52,12 @@ def backend(request, monkeypatch):
     """Compile every pool with one back end, whatever the device."""
     chosen = {"cpu": CPU, "portable": PORTABLE, "tpu": TPU}[request.param]
     monkeypatch.setattr(seam, "backend_for", lambda platform, devices: chosen)
+    # LLVM's x86 optimiser never sees the other back ends in use, and it miscompiles one of the
+    # TPU's loops at a length of 5 with 2 channels. XLA's own passes all still run.
+    is_foreign = request.param != "cpu" and jax.default_backend() == "cpu"
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", before or is_foreign)
     jax.clear_caches()
     yield request.param
+    jax.config.update("jax_disable_most_optimizations", before)
     jax.clear_caches()

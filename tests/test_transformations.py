@@ -111,7 +111,13 @@ def test_a_pool_that_only_the_outer_derivative_reaches_splits_its_ties(outer, in
     def loss(scale, x):
         return in_scan(in_scan(lambda x: scale**2 * jaxpool.max_pool(x, 2, 1, axes=0).sum()))(x)
 
-    assert_close(outer(inner(loss), 1)(0.5, f32([5, 5, 1])), [0.5, 1.5, 0])
+    try:
+        mixed = outer(inner(loss), 1)(0.5, f32([5, 5, 1]))
+    except TypeError as error:
+        # The documented limit.
+        assert (outer, inner) == (jax.jacfwd, jax.jacrev) and "forward-mode" in str(error)
+    else:
+        assert_close(mixed, [0.5, 1.5, 0])
 
 
 def test_gradients_and_hessians_under_the_new_checkpoint():

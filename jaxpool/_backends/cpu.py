@@ -6,7 +6,7 @@ loops, none of which tests many borders. Unless a comment says otherwise, they a
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -58,17 +58,9 @@ def _extremum(taps: list[Array], *, largest: bool) -> Array:
     return jnp.where(functools.reduce(lax.bitwise_or, nans), np.nan, y)
 
 
-class _SearchingInOwnLoop:
-    search: Callable[..., tuple[Array, Array]]
+class CpuGridLoops(GridLoops):
+    isolate = staticmethod(in_own_loop)
 
-    def find_winners(
-        self, x: Array, present: Array | None, *, largest: bool, first: bool
-    ) -> tuple[Array, Array]:
-        # For correctness and for memory, as the portable back end's barriers are.
-        return in_own_loop(functools.partial(self.search, largest=largest, first=first), x, present)
-
-
-class CpuGridLoops(_SearchingInOwnLoop, GridLoops):
     def reduce(self, x: Array, monoid: Monoid) -> Array:
         if monoid.merge is lax.add and not self.grid.overlaps:
             return super().reduce(x, monoid)
@@ -164,7 +156,9 @@ class ShardedCpuGridLoops(CpuGridLoops):
     read_covers = GridLoops.read_covers
 
 
-class CpuLookupLoops(_SearchingInOwnLoop, LookupLoops):
+class CpuLookupLoops(LookupLoops):
+    isolate = staticmethod(in_own_loop)
+
     def merge_covers(
         self,
         visit: Visit,
@@ -177,7 +171,9 @@ class CpuLookupLoops(_SearchingInOwnLoop, LookupLoops):
         return super().merge_covers(visit, inputs, lax.optimization_barrier(outputs), monoid, dtype)
 
 
-class CpuWholeLoops(_SearchingInOwnLoop, WholeLoops):
+class CpuWholeLoops(WholeLoops):
+    isolate = staticmethod(in_own_loop)
+
     def search(
         self, x: Array, present: Array | None, *, largest: bool, first: bool
     ) -> tuple[Array, Array]:

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpool._backends.search import between_barriers
 from jaxpool._windows.dtypes import float_bits
 
 _BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)
 
 
 def in_own_loop(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, fused with neither what makes its arguments nor what reads its results."""
+    """As `between_barriers`, on any version of JAX."""
     if _BARRIERS_HOLD:
-        return lax.optimization_barrier(fn(*lax.optimization_barrier(args)))
+        return between_barriers(fn, *args)
     # Older versions drop barriers before they fuse, but never fuse into a branch.
     fn = jax.jit(fn)
 

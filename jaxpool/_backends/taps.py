@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxpool._backends import bits as winner_bits
 from jaxpool._backends.interface import SUM, Monoid, Term, extreme
+from jaxpool._backends.search import SearchingStoredInput
 from jaxpool._windows import dtypes
 
 
@@ -31,7 +32,7 @@ class Cover(NamedTuple):
 Visit = Callable[[Cover], Array]
 
 
-class TapLoops(abc.ABC):
+class TapLoops(SearchingStoredInput, abc.ABC):
     """See `Loops`."""
 
     size: int
@@ -67,19 +68,9 @@ class TapLoops(abc.ABC):
 
         return self.merge_covers(visit, [], [grad], SUM, grad.dtype)
 
-    def find_winners(
-        self, x: Array, present: Array | None, *, largest: bool, first: bool
-    ) -> tuple[Array, Array]:
-        # For correctness: winners are found by equality, so both sides must read one stored `x`.
-        # Recomputed in two kernels, its producer could round differently, and nothing would win.
-        x = lax.optimization_barrier(x)
-        # For memory: fused into the backward pass, the bits would keep `x` alive.
-        return lax.optimization_barrier(self.search(x, present, largest=largest, first=first))
-
     def search(
         self, x: Array, present: Array | None, *, largest: bool, first: bool
     ) -> tuple[Array, Array]:
-        """`find_winners`, for an `x` that is already in memory."""
         monoid = extreme(x.dtype, largest=largest)
         if present is not None:
             x = jnp.where(present, x, monoid.identity)

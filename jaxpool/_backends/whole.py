@@ -11,12 +11,13 @@ from jax import Array, lax
 
 from jaxpool._backends.bits import wins
 from jaxpool._backends.interface import SUM, Monoid, Term, extreme
+from jaxpool._backends.search import SearchingStoredInput
 from jaxpool._windows import dtypes
 from jaxpool._windows.slicing import along
 from jaxpool._windows.stencils import Whole
 
 
-class WholeLoops:
+class WholeLoops(SearchingStoredInput):
     """See `Loops`."""
 
     def __init__(self, whole: Whole) -> None:
@@ -38,13 +39,6 @@ class WholeLoops:
     def spread_evenly(self, grad: Array) -> Array:
         lengths = {slide.axis: slide.length for slide in self.whole.slides}
         return jnp.broadcast_to(grad, [lengths.get(axis, n) for axis, n in enumerate(grad.shape)])
-
-    def find_winners(
-        self, x: Array, present: Array | None, *, largest: bool, first: bool
-    ) -> tuple[Array, Array]:
-        # As in `TapLoops`: the first barrier is for correctness, and the second for memory.
-        x = lax.optimization_barrier(x)
-        return lax.optimization_barrier(self.search(x, present, largest=largest, first=first))
 
     def search(
         self, x: Array, present: Array | None, *, largest: bool, first: bool
