@@ -101,7 +101,7 @@ def cases() -> Iterator[Case]:
 
     shape, window = (128, 224, 224, 3), (3, 2, 1)
     ours = [bound(pool, window) for pool in _both_ties(jaxpool.max_pool)]
-    limits = Limit(0.75), Limit(1.35)
+    limits = Limit(0.77), Limit(1.35)
     yield Case(
         f"whole stem, {size_name(shape)}", shape, ours, bound(linen.max_pool, window), limits, True
     )

@@ -84,7 +84,8 @@ def test_a_mask_that_is_closed_over_is_not_constant_folded(name):
     program = jax.jit(step).lower(jax.ShapeDtypeStruct((2, 61, 61, 3), np.float32)).compile()
     constants = re.findall(r"= (\w+)\[([\d,]+)\]\S* constant\(", program.as_text())
     sizes = {(dtype, np.prod([int(n) for n in shape.split(",")])) for dtype, shape in constants}
-    assert {(dtype, size) for dtype, size in sizes if size > 100} == {("pred", mask.size)}
+    # Nothing large but the mask itself, which newer versions of JAX pass as an argument.
+    assert {(dtype, size) for dtype, size in sizes if size > 100} <= {("pred", mask.size)}
 
 
 def test_bytes_moved_are_each_kernels_operands_and_results():
