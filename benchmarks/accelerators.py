@@ -92,11 +92,10 @@ def cases() -> Iterator[Case]:
         functools.partial(f, axes=(1, 2)) for f in (jaxpool.global_gem_pool, formulas.global_gem)
     )
     yield Case(f"global GeM, {size_name(shape)}", shape, [ours], peer, smooth)
-    # Where windows overlap, a TPU stores two arrays per window at the size of the input.
-    for window, limits in [((2, 2, 0), smooth), ((3, 2, 1), (Limit(1.5), Limit(1.8)))]:
+    for window in [(2, 2, 0), (3, 2, 1)]:
         shape, ours = (128, 112, 112, 64), bound(jaxpool.lp_pool, window)
         yield Case(
-            f"Lp, {size_name(shape, window)}", shape, [ours], formulas.lp(window, 2.0), limits
+            f"Lp, {size_name(shape, window)}", shape, [ours], formulas.lp(window, 2.0), smooth
         )
 
     shape, window = (128, 224, 224, 3), (3, 2, 1)
