@@ -57,8 +57,8 @@ def cases() -> Iterator[Case]:
         ((128, 112, 112, 64), (3, 2, 1), small),
         ((256, 55, 55, 96), (3, 2, 0), small),
         ((128, 28, 28, 256), (3, 1, 1), small),
+        # For a TPU, Flax's gradient of a 13x13 window takes minutes to compile.
         ((128, 20, 20, 256), (5, 1, 2), large),
-        ((128, 20, 20, 256), (13, 1, 6), large),
     ]:
         ours = [bound(pool, window) for pool in _both_ties(jaxpool.max_pool)]
         yield Case(
