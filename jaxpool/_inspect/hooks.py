@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
-from jaxpool._windows.arguments import is_traced
+from jaxpool._windows.arguments import holds_tracer, is_traced
 
 Hook = Callable[[Any, Any, Any], Any]
 
@@ -47,19 +47,23 @@ def zero_like_batch(*trees: Any) -> Array:
 
     The cotangent of an unbatched value is summed over the batch, which would mix the examples.
     """
-    zero = jnp.zeros((), np.float32)
+    never = jnp.zeros((), bool)
     for leaf in filter(is_traced, jax.tree.leaves(trees)):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
         leaf = lax.stop_gradient(leaf)
-        zero += jnp.any((leaf != leaf) & False).astype(zero.dtype)
-    # Adding -0.0 changes no float, not even -0.0.
-    return -zero
+        never |= jnp.any((leaf != leaf) & False)
+    return jnp.where(never, 1.0, 0.0)
 
 
 def zeros_of(types: Any, zero: Array) -> Any:
-    """Zeros that are sharded as `types` say, and batched as `zero` is."""
-    return jax.tree.map(lambda aval: zero.astype(aval.dtype) - zeros_like_aval(aval), types)
+    """Zeros of `types`, batched as `zero` is. Adding them changes no value, and no type."""
+
+    def zeros(aval: Any) -> Array:
+        # Only -0.0 leaves every float as it is, and `zero` is weak, so it takes any dtype.
+        return -(zeros_like_aval(aval) + zero)
+
+    return jax.tree.map(zeros, types)
 
 
 def check_callable(**named: Any) -> None:
@@ -108,12 +112,15 @@ def _entry_backward(run_hook: Callable[..., Any], saved: Any, grads: Any) -> tup
 _entry.defvjp(_entry_forward, _entry_backward, symbolic_zeros=True)
 
 
-def call_with_hook(call: Callable[[Any], Any], x: Any, hook: Hook, y_type: Any, reads: Any) -> Any:
-    """`call(x)`, with `hook` on its backward pass. `reads` are the other arrays that it reads."""
+def call_with_hook(
+    call: Callable[[Any], Any], x: Any, hook: Hook, preview: Callable[[], tuple[Any, Any]]
+) -> Any:
+    """`call(x)`, with `hook` on its backward pass. `preview()` gives what `dry_run` does."""
+    if not holds_tracer(float_part(x)):
+        return call(x)
+    y_type, reads = preview()
     x = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, float) else leaf, x)
     floats = float_part(x)
-    if not jax.tree.leaves(floats):
-        return call(x)
 
     zero = zero_like_batch(x, reads)
     floats = add_to(floats, zeros_of(type_of(floats), zero))
@@ -161,6 +168,6 @@ def backward_hook(fn: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
         def call(x: Any) -> Any:
             return fn(x, *args, **kwargs)
 
-        return call_with_hook(call, x, hook, *dry_run(lambda: call(x)))
+        return call_with_hook(call, x, hook, lambda: dry_run(lambda: call(x)))
 
     return hooked

@@ -1,10 +1,12 @@
 """Reaching the layers of an unedited Linen model."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 from flax import linen
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxpool._inspect.hooks import Hook, call_with_hook, check_callable
 from jaxpool._inspect.models import (
@@ -13,10 +15,56 @@ from jaxpool._inspect.models import (
     LayerGradients,
     Path,
     Select,
+    Survey,
     gradients_by_path,
+    out_of_reach,
     split_input,
     survey,
 )
+
+# A cached trace runs no Python, and so hides the layers in it. This is part of jit's cache key: it
+# gives surveys traces of their own, in which each layer has left a `_Mark`.
+_surveying = jax.make_user_context(None)
+
+
+class _Mark(str):
+    """A name on JAX's name stack that remembers a layer."""
+
+    layer: linen.Module
+
+
+def _marked(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    if context.method_name != "__call__" or context.module.scope is None:
+        return proceed(*args, **kwargs)
+    mark = _Mark("layer")
+    mark.layer = context.module
+    with jax.named_scope(mark):
+        # Names are kept on operations, and the layer may have none.
+        jax.lax.iota("int32", 1)
+        return proceed(*args, **kwargs)
+
+
+def _marked_layers(jaxpr: Jaxpr) -> Iterator[linen.Module]:
+    for eqn in jaxpr.eqns:
+        names = (entry.name for entry in eqn.source_info.name_stack.stack)
+        yield from (name.layer for name in names if isinstance(name, _Mark))
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _marked_layers(inner)
+
+
+def _survey(fn: Callable[[], Any], select: Select) -> Survey:
+    run = functools.partial(_run, fn, select)
+    if jax.check_tracer_leaks.value:
+        # A mark keeps its layer's tracers. A new key has no cached trace, but fills the cache.
+        with _surveying(object()):
+            return survey(run)
+    with _surveying(True), linen.intercept_methods(_marked):
+        surveyed = survey(run)
+    inner = (j for eqn in surveyed.program.eqns for j in jaxprs_in_params(eqn.params))
+    for layer in {id(m): m for jaxpr in inner for m in _marked_layers(jaxpr)}.values():
+        if select(layer.path, layer):
+            raise out_of_reach(layer.path)
+    return surveyed
 
 
 def _run(fn: Callable[[], Any], select: Select, intercept: Intercept) -> Any:
@@ -47,14 +95,16 @@ def hooked_apply(apply_fn: Callable[..., Any], hook: Hook, select: Select) -> Ca
         )
 
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(_run, lambda: apply_fn(*args, **kwargs), select)
-        calls, _, reads = survey(run)
-        pending = iter(calls)
+        fn = functools.partial(apply_fn, *args, **kwargs)
+        surveyed = _survey(fn, select)
+        surveyed.require_calls()
+        pending, reads = iter(surveyed.calls), surveyed.program.consts
 
         def attach(path: Path, layer: Any, call: Call, x: Any) -> Any:
-            return call_with_hook(call, x, hook, next(pending).y_type, reads)
+            y_type = next(pending).y_type
+            return call_with_hook(call, x, hook, lambda: (y_type, reads))
 
-        return run(attach)
+        return _run(fn, select, attach)
 
     return hooked
 
@@ -63,4 +113,5 @@ def gradients(
     loss_fn: Callable[..., Any], args: tuple[Any, ...], select: Select
 ) -> dict[Path, list[LayerGradients]]:
     check_callable(loss_fn=loss_fn, select=select)
-    return gradients_by_path(functools.partial(_run, lambda: loss_fn(*args), select))
+    fn = functools.partial(loss_fn, *args)
+    return gradients_by_path(functools.partial(_run, fn, select), _survey(fn, select))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 
 from jaxpool._inspect.hooks import add_to, type_of, zero_like_batch, zeros_of
 
@@ -18,9 +18,6 @@ Select = Callable[[Path, Any], bool]
 Call = Callable[[Any], Any]
 Intercept = Callable[[Path, Any, Call, Any], Any]
 Run = Callable[[Intercept], Any]
-
-# Part of jit's cache key. A cached trace would run no Python, and hide the layers in it.
-_surveying = jax.make_user_context(None)
 
 
 class LayerGradients(NamedTuple):
@@ -51,8 +48,31 @@ def split_input(
     return kwargs[names[0]], (), {k: v for k, v in kwargs.items() if k != names[0]}
 
 
-def survey(run: Run) -> tuple[list[LayerCall], Any, list[Any]]:
-    """The calls of selected layers, the result's type and the arrays read, without computing."""
+class Survey(NamedTuple):
+    """What a run would do: the calls of selected layers, its result's type, and its program."""
+
+    calls: list[LayerCall]
+    result_type: Any
+    program: ClosedJaxpr
+
+    def require_calls(self) -> None:
+        if not self.calls:
+            raise ValueError(
+                "No selected layer was called. Call the model that is passed in, and, for anything "
+                "but jaxpool's layers, pass select=lambda path, layer: ..."
+            )
+
+
+def out_of_reach(path: Path) -> ValueError:
+    return ValueError(
+        f"The layer at {path} runs inside a transform, such as jit, scan, vmap or remat, where it "
+        "cannot be reached. Move the transform outside this call, leave the layer out with "
+        "select, or wrap it in jaxpool.backward_hook."
+    )
+
+
+def survey(run: Run) -> Survey:
+    """Trace `run`, and compute nothing."""
     calls: list[Any] = []
     results = []
 
@@ -61,11 +81,7 @@ def survey(run: Run) -> tuple[list[LayerCall], Any, list[Any]]:
 
         def note(path: Path, layer: Any, call: Call, x: Any) -> Any:
             if get_opaque_trace_state() != outermost:
-                raise ValueError(
-                    f"The layer at {path} runs inside a transform, such as jit, scan, vmap or "
-                    "remat, where it cannot be reached. Move the transform outside this call, "
-                    "leave the layer out with select, or wrap it in jaxpool.backward_hook."
-                )
+                raise out_of_reach(path)
             slot = len(calls)
             calls.append(None)
             y = call(x)
@@ -74,19 +90,14 @@ def survey(run: Run) -> tuple[list[LayerCall], Any, list[Any]]:
 
         results.append(type_of(run(note)))
 
-    with _surveying(object()):
-        closed = jax.make_jaxpr(trace)()
-    if not calls:
-        raise ValueError(
-            "No selected layer was called. Call the model that is passed in, and, for anything "
-            "but jaxpool's layers, pass select=lambda path, layer: ..."
-        )
-    return calls, results[0], list(closed.consts)
+    program = jax.make_jaxpr(trace)()
+    return Survey(calls, results[0], program)
 
 
-def gradients_by_path(run: Run) -> dict[Path, list[LayerGradients]]:
+def gradients_by_path(run: Run, surveyed: Survey) -> dict[Path, list[LayerGradients]]:
     """Add a zero to each call's input and output, and differentiate the loss in those."""
-    calls, loss_type, reads = survey(run)
+    surveyed.require_calls()
+    calls, loss_type, program = surveyed
     if getattr(loss_type, "shape", None) != ():
         raise TypeError(f"loss_fn must return one float, got {loss_type}. Sum or average it.")
 
@@ -102,7 +113,7 @@ def gradients_by_path(run: Run) -> dict[Path, list[LayerGradients]]:
     types = [LayerGradients(call.x_type, call.y_type) for call in calls]
     found: dict[Path, list[LayerGradients]] = {}
     for call, pair in zip(
-        calls, jax.grad(loss)(zeros_of(types, zero_like_batch(reads))), strict=True
+        calls, jax.grad(loss)(zeros_of(types, zero_like_batch(program.consts))), strict=True
     ):
         found.setdefault(call.path, []).append(pair)
     return found

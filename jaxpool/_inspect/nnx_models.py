@@ -1,5 +1,6 @@
 """Reaching the layers of an unedited NNX model."""
 
+import copyreg
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from jaxpool._inspect.models import (
     Select,
     gradients_by_path,
     split_input,
+    survey,
 )
 
 Model = TypeVar("Model")
@@ -32,7 +34,8 @@ class _Hooked:
             copy, copied_rest = nnx.clone((layer, rest))
             return call(copy, x, copied_rest)
 
-        return call_with_hook(lambda x: call(layer, x, rest), x, self.hook, *dry_run(on_a_copy))
+        preview = functools.partial(dry_run, on_a_copy)
+        return call_with_hook(lambda x: call(layer, x, rest), x, self.hook, preview)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +45,17 @@ class _Intercepted:
 
     def __call__(self, layer: Any, call: Callable[..., Any], x: Any, rest: Any) -> Any:
         return self.intercept(self.path, layer, lambda x: call(layer, x, rest), x)
+
+
+@functools.cache
+def _metaclass(base: type) -> type:
+    """Pickle finds a class by its name, which gives the plain layer. This makes it build ours.
+
+    So pickles hold the names `_wrappable` and `_Hooked`, which must stay in this module.
+    """
+    metaclass = type(base.__name__, (base,), {})
+    copyreg.pickle(metaclass, lambda cls: (_wrappable, cls.__bases__))
+    return metaclass
 
 
 @functools.cache
@@ -58,7 +72,9 @@ def _wrappable(cls: Any) -> type:
         x, *rest = split_input(cls.__call__, args, kwargs)
         return through(self._jaxpool_wrappers, self, x, tuple(rest))
 
-    return type(cls)(cls.__name__, (cls,), {"__call__": call, "__module__": cls.__module__})
+    members = {"__call__": call, "__module__": cls.__module__}
+    base: Any = type(cls)
+    return _metaclass(base)(cls.__name__, (cls,), members)
 
 
 def _wrapped(
@@ -102,5 +118,5 @@ def gradients(
         copy, selected[:] = _wrapped(copy, select, functools.partial(_Intercepted, intercept))
         return loss_fn(copy, *copied_args)
 
-    found = gradients_by_path(run)
+    found = gradients_by_path(run, survey(run))
     return found | {path: [] for path in selected if path not in found}

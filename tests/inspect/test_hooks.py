@@ -121,3 +121,24 @@ def test_a_result_of_the_wrong_shape_shows_both_shapes():
 def test_the_gradient_keeps_the_inputs_dtype():
     hooked = backward_hook(POOL, lambda grad_input, *_: jnp.ones(grad_input.shape, jnp.float32))
     assert grad_of_sum(hooked, jnp.asarray(X, jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda fn: fn, jax.jit, lambda fn: lambda s: jax.vjp(fn, s)[0]],
+    ids=["eager", "jit", "vjp"],
+)
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda s: s * jnp.ones(2, "bfloat16"), 2.0),
+        (lambda s: 3 * s, 2.0),
+        (lambda s: s * jnp.ones(2, "complex64"), 2j),
+        (lambda s: (s, -s), np.complex64(0)),
+        (lambda s: (s, -s), np.float16(0)),
+    ],
+)
+def test_a_hook_that_returns_none_changes_no_type_and_no_sign(transform, fn, x):
+    got, wanted = (jax.tree.leaves(transform(f)(x)) for f in (backward_hook(fn, print), fn))
+    assert list(map(jax.typeof, got)) == list(map(jax.typeof, wanted))
+    assert [np.asarray(y).tobytes() for y in got] == [np.asarray(y).tobytes() for y in wanted]

@@ -1,6 +1,9 @@
 """`layer_gradients` and `with_backward_hook`, on the same network in both Flax APIs."""
 
+import copy
 import functools
+import gc
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -211,3 +214,92 @@ def test_linen_layers_inside_a_transform_are_refused_even_if_it_is_cached(lift):
 def test_a_loss_that_is_not_a_scalar_is_refused():
     with pytest.raises(TypeError, match="loss_fn must return one float"):
         jaxpool.nnx.layer_gradients(lambda model: model(X), NNXNet())
+
+
+@pytest.mark.parametrize("checks_leaks", [False, True])
+@pytest.mark.parametrize(
+    "hidden", [jaxpool.linen.MaxPool((1,)), linen.Dropout(0.5, deterministic=True)]
+)
+def test_a_trace_cached_under_another_selection_hides_no_linen_layer(hidden, checks_leaks):
+    inner, outer = jax.jit(lambda x: hidden.apply({}, x)), jaxpool.linen.AvgPool((2,))
+
+    def loss():
+        return outer.apply({}, inner(X)).sum()
+
+    with jax.check_tracer_leaks(checks_leaks):
+        jaxpool.linen.layer_gradients(loss, select=lambda _, layer: type(layer) is type(outer))
+        with pytest.raises(ValueError, match="runs inside a transform"):
+            jaxpool.linen.layer_gradients(loss, select=lambda *_: True)
+
+
+def _with_a_jitted_layer():
+    model = linen.Sequential([linen.jit(linen.Dense)(2), jaxpool.linen.MaxPool((2,))])
+    variables = model.init(jax.random.key(0), X)
+    return lambda: jaxpool.linen.layer_gradients(
+        lambda: model.apply(variables, X).sum(), select=lambda path, _: path == ("layers_1",)
+    )
+
+
+def _gradient_through_a_hook(api):
+    net = hooked(api, lambda g, *_: 2 * g)
+    return lambda: jax.grad(lambda x: net(x).sum())(X)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(lambda api=api: functools.partial(gradients, api, X) for api in ("nnx", "linen")),
+        *(functools.partial(_gradient_through_a_hook, api) for api in ("nnx", "linen")),
+        _with_a_jitted_layer,
+    ],
+)
+def test_eager_calls_keep_nothing(build):
+    call = build()
+
+    def objects_after(calls):
+        for _ in range(calls):
+            call()
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(3)
+    # JAX keeps a dead weak reference for each trace, and Flax's `jit` three more objects.
+    assert objects_after(20) - before < 20 * 10
+
+
+def triple(grad_input, grad_output, x):
+    return 3 * grad_input
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        lambda net: pickle.loads(pickle.dumps(net)),
+        lambda net: nnx.merge(*pickle.loads(pickle.dumps(nnx.split(net)))),
+        copy.deepcopy,
+    ],
+    ids=["model", "graph and state", "deepcopy"],
+)
+def test_a_hooked_nnx_model_can_be_pickled(duplicate):
+    model = nnx.Sequential(jaxpool.nnx.MaxPool((2,)), jaxpool.nnx.LpPool((1,), learn_p=True))
+    net = duplicate(jaxpool.nnx.with_backward_hook(model, triple))
+    assert isinstance(net.layers[0], jaxpool.nnx.MaxPool)
+    wanted = reference.max_pool.grad(np.sign(reference.max_pool(X, (2,))), X, (2,))
+    assert_close(jax.grad(lambda x: net(x).sum())(X), 9 * wanted)
+
+
+@APIS
+def test_a_weakly_typed_input_stays_weak(api):
+    def scaled(s):
+        return s * jnp.ones(2, "bfloat16")
+
+    seen, root = [], {"select": lambda path, layer: not path}
+    model = nnx.Sequential(scaled) if api == "nnx" else linen.Sequential([scaled])
+    call = (lambda m, s: m(s)) if api == "nnx" else (lambda m, s: m.apply({}, s))
+
+    def loss(model):
+        seen.append(call(model, jnp.asarray(2.0)))
+        return seen[-1].sum()
+
+    getattr(jaxpool, api).layer_gradients(loss, model, **root)
+    assert {y.dtype.name for y in seen} == {"bfloat16"}
