@@ -1,86 +1,107 @@
 """A gradient check that says what is wrong."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxpool._inspect.hooks import check_callable, float_part
-from jaxpool._windows import arguments
+from jaxpool._inspect.differences import Probe
+from jaxpool._inspect.hooks import check_callable
+from jaxpool._inspect.verdicts import Judge, Verdict
+from jaxpool._windows import arguments, dtypes
 
-_MOST_ELEMENTS = 256
-_TOLERANCE = 0.01
-
-
-class _Miss(NamedTuple):
-    excess: float
-    analytic: float
-    numeric: float
+# A few elements may lie within rounding of a kink in any function.
+_MOST_DOUBTED = 0.1
 
 
-class _Probe:
-    """`fn` as a flat float64 function, and the gradient of a random weighting of its outputs."""
+def check_gradient(fn: Callable[..., Any], x: ArrayLike) -> None:
+    """Compare the reverse-mode gradient of `fn` at `x` with finite differences.
 
-    def __init__(self, fn: Callable[..., Any], x: np.ndarray, rng: np.random.Generator) -> None:
-        self._fn, self.dtype = fn, x.dtype
-        outputs = self._outputs(x)
-        if not outputs:
-            raise AssertionError(
-                "The gradient is zero, because fn returns no floats. Integers carry no gradient."
-            )
-        # Uneven weights tell outputs apart; positive ones do not cancel.
-        self._cotangents = [rng.uniform(0.5, 1.5, y.shape).astype(y.dtype) for y in outputs]
-        self.weights = _flat(self._cotangents)
-        self.eps = max(float(jnp.finfo(a.dtype).eps) for a in (x, *outputs))
+    The gradient is taken in the dtypes that `fn` uses. The differences are taken in float64, on
+    the same program, unless `fn` cannot be traced or widened. Up to 256 elements are compared, to
+    1%, or 3% in bfloat16: a repeatable sample, and the worst that a search of all elements finds.
 
-    def _outputs(self, x: Any) -> list[Any]:
-        return jax.tree.leaves(float_part(self._fn(jnp.asarray(x, self.dtype))))
+    Ties have no one gradient, so if `x` repeats a value, elements are compared at a point nearby.
+    At `x` itself the gradient must be finite, and predict what moving equal elements together does.
 
-    def value(self, x: np.ndarray) -> np.ndarray:
-        return _flat(self._outputs(x))
+    Args:
+        fn: Takes one array, and returns an array or a pytree of arrays. It may be jitted.
+        x: A concrete array of floats, of 16 bits or more. Elements that are not finite are left
+            alone.
 
-    def gradient(self, x: np.ndarray) -> np.ndarray:
-        _, pullback = jax.vjp(self._outputs, jnp.asarray(x, self.dtype))
-        return np.asarray(pullback(self._cotangents)[0], float)
+    Raises:
+        AssertionError: The gradient is wrong. It says that the gradient is all zero while the
+            output moves, that it is NaN, or which element is worst, with both values.
+        ValueError: Rounding leaves the check unable to judge.
 
-
-def _flat(arrays: list[Any]) -> np.ndarray:
-    return np.concatenate([np.asarray(a, float).ravel() for a in arrays])
-
-
-def _miss(
-    probe: _Probe, x: np.ndarray, y: np.ndarray, move: np.ndarray, analytic: float, slack: float
-) -> _Miss | None:
-    """Compare `analytic` with the slope along `move`, an array of zeros and one positive length.
-
-    Across a kink each output's true slope lies between its left and right differences, so anything
-    in that range passes. Two kinks close together need a shorter step.
+    Examples:
+        >>> check_gradient(lambda x: max_pool(x, 2, 1, axes=0), jnp.ones(5))
+        >>> check_gradient(lambda x: jnp.round(x), jnp.ones(5))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: The gradient is zero everywhere, but the output moves ...
     """
-    misses = []
-    for shrink in (1, 8, 64):
-        step = move * probe.eps ** (1 / 3) / shrink
-        length = step.max()
-        right = (probe.value(x + step) - y) / length
-        left = (y - probe.value(x - step)) / length
-        # At the edge of fn's domain only one side exists.
-        right, left = (
-            np.where(np.isfinite(right), right, left),
-            np.where(np.isfinite(left), left, right),
+    check_callable(fn=fn)
+    given = _concrete_floats(x)
+    x, rng = given.astype(float), np.random.default_rng(0)
+    probe = Probe(fn, given, rng)
+    if not probe.is_finite:
+        raise AssertionError("The output of fn at x holds NaN or inf, so it has no gradient there.")
+    gradient = _finite_gradient(probe, x, "")
+    if not gradient.any():
+        _check_is_constant(probe, x, rng)
+
+    is_finite = np.isfinite(x)
+    values, ranks = np.unique(x[is_finite], return_inverse=True)
+    has_ties = values.size < ranks.size
+
+    def judged(x: np.ndarray, gradient: np.ndarray, labels: Any) -> Verdict:
+        every = np.full(x.shape, -1)
+        every[is_finite] = labels
+        return Judge(probe, x, gradient, every, rng).verdict()
+
+    near, near_gradient, where = x, gradient, ""
+    if has_ties:
+        near = (x + 0.1 * probe.scale * rng.uniform(0, 1, x.shape)).astype(given.dtype)
+        near, where = np.array(near, float), " (with x moved a little, to break its ties)"
+        near_gradient = _finite_gradient(probe, near, where)
+    elements = judged(near, near_gradient, np.arange(ranks.size))
+    _blame_an_element(elements, x.shape, where)
+
+    if has_ties:
+        equals = judged(x, gradient, ranks)
+        if equals.wrong and len(equals.wrong.places) > 1:
+            value = x.flat[equals.wrong.places[0]]
+            _blame_a_sum(equals, f"the {len(equals.wrong.places)} elements that equal {value:.6g}")
+        _blame_an_element(equals, x.shape, "")
+    _blame_a_sum(judged(x, gradient, 0), "all elements")
+
+    if elements.doubted > _MOST_DOUBTED * elements.checked:
+        mend = "Pass a smaller x, or use a wider dtype for x and inside fn."
+        if not probe.is_widened:
+            mend += " It also helps if fn works under jax.jit, with no callback or bitcast."
+        raise ValueError(
+            f"Cannot judge the gradient: at {elements.doubted} of {elements.checked} elements "
+            f"checked, rounding in {probe.coarsest.dtype} could hide an error or explain one. "
+            + mend
         )
-        low, high = probe.weights @ np.minimum(left, right), probe.weights @ np.maximum(left, right)
-        moved = np.abs(y[(left != 0) | (right != 0)])
-        noise = 4 * probe.eps * np.linalg.norm(moved) / length
-        excess = max(low - analytic, analytic - high) - noise - _TOLERANCE * abs(analytic) - slack
-        if excess <= 0:
-            return None
-        misses.append(_Miss(excess, analytic, (low + high) / 2))
-    return misses[0]
 
 
-def _check_finite(gradient: np.ndarray, where: str) -> None:
+def _concrete_floats(x: ArrayLike) -> np.ndarray:
+    if arguments.is_traced(x):
+        raise TypeError(f"x must be concrete, got {x}. Jit fn, not the call to check_gradient.")
+    given = np.asarray(arguments.real_array("x", x))
+    if not dtypes.is_float(given.dtype) or given.dtype.itemsize < 2:
+        raise TypeError(
+            f"x must hold floats of 16 bits or more, got {given.dtype}. Pass x.astype('float32')."
+        )
+    if not np.isfinite(given).any():
+        raise ValueError(f"x of shape {given.shape} has no finite element to move. Pass real data.")
+    return given
+
+
+def _finite_gradient(probe: Probe, x: np.ndarray, where: str) -> np.ndarray:
+    gradient = probe.gradient(x, probe.weights)
     bad = np.argwhere(~np.isfinite(gradient))
     if len(bad):
         first = tuple(bad[0].tolist())
@@ -90,92 +111,32 @@ def _check_finite(gradient: np.ndarray, where: str) -> None:
             f"{gradient.size} elements. Look for a root, logarithm or division at 0, even in a "
             "branch that jnp.where drops."
         )
+    return gradient
 
 
-def check_gradient(fn: Callable[..., Any], x: ArrayLike) -> None:
-    """Compare the reverse-mode gradient of `fn` at `x` with finite differences.
-
-    Ties have no one gradient, so if `x` repeats a value, elements are compared at a point nearby.
-    At `x` itself the gradient must be finite, and right in total: it must predict what adding a
-    constant to `x` does. Up to 256 elements are compared, to about 1%; the choice is repeatable.
-
-    Args:
-        fn: Takes one array, and returns an array or a pytree of arrays. It may be jitted.
-        x: A concrete float32 or float64 array. Elements that are not finite are left alone.
-
-    Raises:
-        AssertionError: Says that the gradient is all zero while the output moves, that it is NaN,
-            or which element is worst, with both values.
-
-    Examples:
-        >>> check_gradient(lambda x: max_pool(x, 2, 1, axes=0), jnp.ones(5))
-        >>> check_gradient(lambda x: jnp.round(x), jnp.ones(5))  # doctest: +ELLIPSIS
-        Traceback (most recent call last):
-        AssertionError: The gradient is zero everywhere, but the output moves ...
-    """
-    check_callable(fn=fn)
-    if arguments.is_traced(x):
-        raise TypeError(f"x must be concrete, got {x}. Jit fn, not the call to check_gradient.")
-    given = np.asarray(arguments.real_array("x", x))
-    if given.dtype not in (np.float32, np.float64):
-        raise TypeError(
-            f"x must be float32 or float64, got {given.dtype}. Pass x.astype('float32')."
-        )
-    x = given.astype(float)
-    is_finite = np.isfinite(x)
-    if not is_finite.any():
-        raise ValueError(f"x of shape {x.shape} has no finite element to move. Pass real data.")
-
-    rng = np.random.default_rng(0)
-    probe, scale = _Probe(fn, given, rng), np.abs(x[is_finite]).mean() or 1.0
-    y, gradient = probe.value(x), probe.gradient(x)
-    if not np.isfinite(y).all():
-        raise AssertionError("The output of fn at x holds NaN or inf, so it has no gradient there.")
-    _check_finite(gradient, "")
-
-    far = x + max(scale, 1.0) * rng.uniform(1, 3, x.shape)
-    if not gradient.any() and not probe.gradient(far).any() and (probe.value(far) != y).any():
+def _check_is_constant(probe: Probe, x: np.ndarray, rng: np.random.Generator) -> None:
+    far = x + max(probe.scale, 1.0) * rng.uniform(1, 3, x.shape)
+    if not probe.gradient(far, probe.weights).any() and (probe.value(far) != probe.value(x)).any():
         raise AssertionError(
             "The gradient is zero everywhere, but the output moves when x does. Look for "
             "stop_gradient, a cast through integers, rounding, or an output made from comparisons."
         )
 
-    if np.unique(x[is_finite]).size < is_finite.sum():
-        near = (x + 0.1 * scale * rng.uniform(0, 1, x.shape)).astype(probe.dtype).astype(float)
-        _check_elements(probe, near, scale, rng, " (with x moved a little, to break its ties)")
-    else:
-        _check_elements(probe, x, scale, rng, "")
 
-    slack = _TOLERANCE * np.abs(gradient).sum()
-    if miss := _miss(probe, x, y, is_finite * scale, gradient[is_finite].sum(), slack):
+def _blame_an_element(verdict: Verdict, shape: tuple[int, ...], where: str) -> None:
+    if miss := verdict.wrong:
+        place = tuple(map(int, np.unravel_index(miss.places[0], shape)))
         raise AssertionError(
-            f"The gradient sums to {miss.analytic:.6g}, but adding a constant to x gives a slope "
-            f"of {miss.numeric:.6g}. Tied elements must share a window's gradient, not each take "
-            "all of it."
+            f"The gradient{where} is wrong at {verdict.doubted} of {verdict.checked} elements "
+            f"checked. The worst is element {place}: autodiff gives {miss.analytic:.6g}, and "
+            f"finite differences give {miss.numeric:.6g}."
         )
 
 
-def _check_elements(
-    probe: _Probe, x: np.ndarray, scale: float, rng: np.random.Generator, where: str
-) -> None:
-    y, gradient = probe.value(x), probe.gradient(x)
-    _check_finite(gradient, where)
-    places = np.argwhere(np.isfinite(x))
-    # Half the sample is where the gradient is not zero, which in a large window is rare.
-    order = rng.permutation(len(places))
-    nonzero = [i for i in order[gradient[np.isfinite(x)][order] != 0][: _MOST_ELEMENTS // 2]]
-    sample = list(dict.fromkeys([*nonzero, *order[:_MOST_ELEMENTS]]))[:_MOST_ELEMENTS]
-
-    misses, slack = {}, 0.1 * _TOLERANCE * np.abs(gradient).max()
-    for place in (tuple(places[i].tolist()) for i in sample):
-        move = np.zeros(x.shape)
-        move[place] = max(abs(x[place]), scale)
-        if miss := _miss(probe, x, y, move, gradient[place], slack):
-            misses[place] = miss
-    if misses:
-        place, worst = max(misses.items(), key=lambda item: item[1].excess)
+def _blame_a_sum(verdict: Verdict, which: str) -> None:
+    if miss := verdict.wrong:
         raise AssertionError(
-            f"The gradient{where} is wrong at {len(misses)} of {len(sample)} elements checked. "
-            f"The worst is element {place}: autodiff gives {worst.analytic:.6g}, and finite "
-            f"differences give {worst.numeric:.6g}."
+            f"Over {which}, the gradient sums to {miss.analytic:.6g}, but moving them together "
+            f"gives a slope of {miss.numeric:.6g}. Tied elements must share a window's gradient, "
+            "not each take all of it."
         )

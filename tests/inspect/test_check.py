@@ -7,6 +7,7 @@ import pytest
 from helpers import EVERY, normal, tied
 from jax import lax
 
+import jaxpool
 from jaxpool import backward_hook, check_gradient, max_pool
 
 POOL = functools.partial(max_pool, window_shape=3, strides=1, axes=0)
@@ -71,7 +72,114 @@ def test_the_worst_element_is_named_with_both_values():
         check_gradient(broken, normal((3, 4)))
 
 
-@pytest.mark.parametrize("x", [np.arange(4), np.ones(4, np.float16), np.ones(0, np.float32)])
+@pytest.mark.parametrize("x", [np.arange(4), np.ones(4, complex), np.ones(0, np.float32)])
 def test_unusable_input_is_refused(x):
     with pytest.raises((TypeError, ValueError), match=r"^x "):
         check_gradient(POOL, x)
+
+
+def uniform(shape, dtype="float32"):
+    return jnp.asarray(np.random.default_rng(0).random(shape), dtype)
+
+
+def with_gradient_times(factors, pool):
+    return backward_hook(pool, lambda grad, *_: grad * jnp.asarray(factors, grad.dtype))
+
+
+GRID_POOLS = {
+    "global avg": lambda x: jaxpool.global_avg_pool(x, (0, 1)),
+    "global gem": lambda x: jaxpool.global_gem_pool(x, (0, 1)),
+    "global max": lambda x: jaxpool.global_max_pool(x, (0, 1)),
+    "max": lambda x: max_pool(x, 2, axes=(0, 1)),
+    "lp": lambda x: jaxpool.lp_pool(x, 2, 1, axes=(0, 1)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "side"),
+    [(name, side) for name in GRID_POOLS for side in (2, 28)]
+    + [("global avg", 64), ("global avg", 512), ("global gem", 500), ("max", 500)],
+)
+def test_correct_pools_pass_and_broken_ones_fail_at_any_size(name, side, dtype):
+    pool, x = GRID_POOLS[name], uniform((side, side), dtype)
+    assert check_gradient(pool, x) is None
+    for factors in (1.3, np.resize([2, 0], x.shape)):
+        with pytest.raises(AssertionError, match=r"autodiff gives|sums to|zero everywhere"):
+            check_gradient(with_gradient_times(factors, pool), x)
+
+
+@pytest.mark.parametrize("name", GRID_POOLS)
+def test_rounding_the_output_hides_no_error(name):
+    def pool(x):
+        return GRID_POOLS[name](x).astype(jnp.bfloat16)
+
+    assert check_gradient(pool, uniform((28, 28))) is None
+    with pytest.raises(AssertionError, match="autodiff gives"):
+        check_gradient(with_gradient_times(1.3, pool), uniform((28, 28)))
+
+
+def test_one_wrong_element_among_250_000_is_found():
+    factors = np.ones((500, 500))
+    factors[321, 123] = 0.5
+    with pytest.raises(AssertionError, match=r"1 of 256.*\(321, 123\)"):
+        check_gradient(with_gradient_times(factors, GRID_POOLS["global avg"]), uniform((500, 500)))
+
+
+def test_one_mishandled_tie_among_many_windows_is_found():
+    def every_tie_takes_all(_, grad, x):
+        return grad.repeat(2) * (x == x.reshape(-1, 2).max(1).repeat(2))
+
+    x = normal(4000)
+    x[2000] = x[2001]
+    with pytest.raises(AssertionError, match="the 2 elements that equal"):
+        check_gradient(backward_hook(lambda x: max_pool(x, 2, axes=0), every_tie_takes_all), x)
+
+
+def _through_loops(x):
+    total = lax.scan(lambda total, row: (total + row**2, None), jnp.zeros_like(x[0]), x)[0]
+    total = lax.cond(x[0, 0] > -1, jnp.sqrt, jnp.log, total)
+    return jax.ops.segment_sum(total, np.arange(len(total)) % 2, 2).sum()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: max_pool(0.3 * x + 1, 2, axes=(0, 1)),
+        lambda x: jaxpool.median_pool(x, 3, 1, axes=(0, 1)),
+        lambda x: jax.nn.relu(x @ jnp.asarray(normal((28, 5)), x.dtype)),
+        lambda x: x.std() * jax.random.uniform(jax.random.key(0)),
+        _through_loops,
+    ],
+    ids=["ties made by rounding", "median", "layer", "random", "loops"],
+)
+def test_other_programs_are_judged_too(pool, dtype):
+    x = uniform((28, 28), dtype)
+    assert check_gradient(pool, x) is None
+    with pytest.raises(AssertionError, match="autodiff gives"):
+        check_gradient(with_gradient_times(1.3, pool), x)
+
+
+def test_data_far_from_zero_hides_no_error():
+    with pytest.raises(AssertionError, match="autodiff gives"):
+        check_gradient(with_gradient_times(0.7, POOL), 1e5 + normal(40))
+
+
+def untraceable(pool):
+    pool = jax.jit(pool)
+    return lambda x: pool(x) if x.ravel()[0] < 99 else x
+
+
+def test_a_function_that_reads_its_values_is_judged_in_its_own_precision():
+    assert check_gradient(untraceable(POOL), normal(40)) is None
+    with pytest.raises(AssertionError, match="autodiff gives"):
+        check_gradient(untraceable(with_gradient_times(1.05, POOL)), normal(40))
+
+
+@pytest.mark.parametrize("factor", [1, 1.05])
+@pytest.mark.parametrize("side", [4, 28])
+def test_what_rounding_hides_is_neither_passed_nor_blamed(side, factor):
+    pool = untraceable(with_gradient_times(factor, GRID_POOLS["global gem"]))
+    with pytest.raises(ValueError, match=r"Cannot judge.*rounding in bfloat16.*jax.jit"):
+        check_gradient(pool, uniform((side, side), "bfloat16"))
