@@ -73,6 +73,10 @@ class _Layout:
 _Rule = Callable[[np.ndarray, _Window], tuple[Any, np.ndarray]]
 
 
+def _float64(x: ArrayLike) -> np.ndarray:
+    return np.asarray(x, complex if np.iscomplexobj(x) else float)
+
+
 # The two loops.
 
 
@@ -85,15 +89,15 @@ class _Pool:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layout, rule = self._describe(*args, **kwargs)
-        y = np.zeros(layout.shape)
+        y = np.zeros(layout.shape, layout.x.dtype)
         for window, (value, _) in _visit(layout, rule):
             y[window.output] = value
         return y
 
     def grad(self, grad_output: ArrayLike, *args: Any, **kwargs: Any) -> np.ndarray:
         layout, rule = self._describe(*args, **kwargs)
-        grad_output = np.broadcast_to(np.asarray(grad_output, float), layout.shape)
-        grad_input = np.zeros(layout.x.shape)
+        grad_output = np.broadcast_to(_float64(grad_output), layout.shape)
+        grad_input = np.zeros(layout.x.shape, grad_output.dtype)
         for window, (_, slopes) in _visit(layout, rule):
             for place, slope in zip(window.elements, slopes, strict=True):
                 # `+=`, because an element may lie in several windows.
@@ -174,7 +178,7 @@ def _sliding(
     mask: Any = None,
     axes: Any = None,
 ) -> _Layout:
-    x = np.asarray(x, float)
+    x = _float64(x)
     axes = _axes(x, axes, window_shape)
     options = (window_shape, window_shape if strides is None else strides, padding, dilation)
     sizes, strides, pads, dilations = (_per_axis(option, len(axes)) for option in options)
@@ -186,7 +190,7 @@ def _sliding(
 
 
 def _adaptive(x: ArrayLike, output_shape: Any, *, axes: Any = None) -> _Layout:
-    x = np.asarray(x, float)
+    x = _float64(x)
     axes, along = _axes(x, axes, output_shape), []
     for axis, count in zip(axes, _per_axis(output_shape, len(axes)), strict=True):
         n, o = x.shape[axis], count or x.shape[axis]
@@ -195,7 +199,7 @@ def _adaptive(x: ArrayLike, output_shape: Any, *, axes: Any = None) -> _Layout:
 
 
 def _whole(x: ArrayLike, axes: Any, *, mask: Any = None, keepdims: bool = False) -> _Layout:
-    x = np.asarray(x, float)
+    x = _float64(x)
     axes = _axes(x, axes)
     layout = _lay_out(x, axes, [[range(x.shape[axis])] for axis in axes], mask)
     if not keepdims:
@@ -387,7 +391,7 @@ def fractional_max_pool(
     ties: str = "split",
 ) -> tuple[_Layout, _Rule]:
     """Maxima at pseudo-random places. In place of a key it takes the numbers drawn from it."""
-    x, samples = np.asarray(x, float), np.asarray(samples, np.float32)
+    x, samples = _float64(x), np.asarray(samples, np.float32)
     axes = _axes(x, axes, window_shape)
     sizes, counts = _per_axis(window_shape, len(axes)), _per_axis(output_shape, len(axes))
     shape = tuple(counts[axes.index(a)] or n if a in axes else n for a, n in enumerate(x.shape))
@@ -416,7 +420,7 @@ def blur_pool(
     axes: Any = None,
 ) -> tuple[_Layout, _Rule]:
     """A weighted mean of each window: the binomial weights are the slopes."""
-    x = np.asarray(x, float)
+    x = _float64(x)
     axes, along = _axes(x, axes, window_shape), []
     weights: np.ndarray = np.ones(1)
     sizes = _per_axis(window_shape, len(axes))
@@ -440,7 +444,7 @@ def max_unpool(
     y: ArrayLike, indices: ArrayLike, output_shape: Any, *, axes: Any = None
 ) -> tuple[_Layout, _Rule]:
     """A pool too: each output's window is the last value that names it, if any does."""
-    y, indices = np.asarray(y, float), np.asarray(indices)
+    y, indices = _float64(y), np.asarray(indices)
     axes = _axes(y, axes, output_shape)
     given = _per_axis(output_shape, len(axes))
     lengths = [n or y.shape[axis] for n, axis in zip(given, axes, strict=True)]

@@ -43,20 +43,15 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in self._names:
-            object.__setattr__(self, name, _frozen(getattr(self, name)))
+            # Flax hashes a layer's attributes.
+            if not isinstance(value := getattr(self, name), Array):
+                object.__setattr__(self, name, arguments.plain(value))
         getattr(super(), "__post_init__", lambda: None)()
 
 
 def apply(layer: Options, *args: Any, **given: Any) -> Any:
     options = {name: getattr(layer, name) for name in layer._names if name != "learn_p"}
     return layer._function(*args, **options | given)
-
-
-def _frozen(value: Any) -> Any:
-    """Lists and NumPy arrays as tuples, which Flax can hash."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def initial_p(p: ArrayLike) -> Array:

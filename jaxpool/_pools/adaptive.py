@@ -20,13 +20,14 @@ def adaptive_avg_pool(
 
     Args:
         output_shape: A length per pooled axis, or one int with `axes`. `None` keeps a length.
+            Unless `o` divides `n` or `n - 1`, neither may exceed 2**27.
         axes: As in `max_pool`.
 
     Examples:
         >>> adaptive_avg_pool(jnp.arange(1.0, 6.0), 3, axes=0)
         Array([1.5, 3. , 4.5], dtype=float32)
     """
-    x = arguments.real_array("x", x)
+    x = arguments.numeric_array("x", x)
     return pool_mean(Window.adaptive(x.shape, output_shape, axes), x, None)
 
 

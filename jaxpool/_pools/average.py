@@ -27,8 +27,8 @@ def avg_pool(
 ) -> Array:
     """Take the mean of each window. The other arguments are those of `max_pool`.
 
-    Sums accumulate in at least 32-bit floats. Floats come back in their own dtype, and integers
-    as the default float.
+    Sums accumulate in at least 32-bit floats. Floats and complex numbers come back in their own
+    dtype, and integers as the default float.
 
     Args:
         count_include_pad: Whether taps in the requested padding count towards the divisor.
@@ -39,7 +39,7 @@ def avg_pool(
         >>> avg_pool(jnp.full(4, 6.0), 3, 2, 1, ceil_mode=True, axes=0)
         Array([4., 6., 3.], dtype=float32)
     """
-    x = arguments.real_array("x", x)
+    x = arguments.numeric_array("x", x)
     window = Window.parse(
         x.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
     )

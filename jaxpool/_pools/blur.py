@@ -75,7 +75,7 @@ def blur_pool(
         >>> blur_pool(jnp.array([0.0, 0.0, 8.0, 0.0, 0.0]), 3, 1, axes=0)
         Array([0., 2., 4., 2., 0.], dtype=float32)
     """
-    x = arguments.real_array("x", x)
+    x = arguments.numeric_array("x", x)
     mode = _PAD_MODES[arguments.choice("pad_mode", pad_mode, tuple(_PAD_MODES))]
     axes = arguments.pooled_axes(x.shape, axes, "window_shape", window_shape)
     sizes = arguments.sizes("window_shape", window_shape, len(axes))
@@ -83,4 +83,4 @@ def blur_pool(
     pads = [(size + step - 2) // 2 for size, step in zip(sizes, steps, strict=True)]
     # Here the padding holds values, so a window of nothing else is fine.
     window = Window.parse(x.shape, sizes, steps, pads, axes=axes, may_be_empty=True)
-    return _blur(window, x, mode)
+    return dtypes.by_parts(lambda x: _blur(window, x, mode), x)

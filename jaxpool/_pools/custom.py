@@ -31,7 +31,8 @@ def pool(
 ) -> Array:
     """Pool with your own reduction; JAX differentiates it. The other arguments are `max_pool`'s.
 
-    This lays every window out, so it needs memory for the output times the window.
+    This lays every window out, so it needs memory for the output times the window. A root, as in
+    `values.std(-1)`, has a NaN gradient on a constant window; add a small number under it.
 
     Args:
         reducer: `reducer(values, valid)` reduces the last axis, which holds a window's taps in
@@ -39,14 +40,17 @@ def pool(
             elements, where `values` is 0. An empty window is shown as valid zeros, and gives 0.
 
     Examples:
-        >>> def spread(values, valid):
-        ...     return values.std(-1, where=valid)
-        >>> pool(jnp.array([1.0, 3.0, 2.0, 8.0]), spread, 2, axes=0)
-        Array([1., 3.], dtype=float32)
+        >>> def variance(values, valid):
+        ...     return values.var(-1, where=valid)
+        >>> x = jnp.array([1.0, 5.0, 8.0, 8.0])
+        >>> pool(x, variance, 2, axes=0)
+        Array([4., 0.], dtype=float32)
+        >>> jax.grad(lambda x: pool(x, variance, 2, axes=0).sum())(x)
+        Array([-2.,  2.,  0.,  0.], dtype=float32)
     """
     if not callable(reducer):
         raise TypeError(f"reducer must be a function of (values, valid), got {reducer!r}.")
-    x = arguments.real_array("x", x)
+    x = arguments.numeric_array("x", x)
     window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
     values, valid = _patches(window, x, arguments.checked_mask(mask, x.shape))
     is_empty = None if mask is None else ~valid.any(-1)

@@ -25,7 +25,7 @@ def global_avg_pool(
         >>> global_avg_pool(x, 1, mask=~jnp.isnan(x))
         Array([2., 4.], dtype=float32)
     """
-    x = arguments.real_array("x", x)
+    x = arguments.numeric_array("x", x)
     window = Window.global_(x.shape, axes)
     return _shaped(pool_mean(window, x, arguments.checked_mask(mask, x.shape)), window, keepdims)
 

@@ -23,7 +23,8 @@ def max_unpool(
 
     Where indices repeat, the last value is kept, on every backend, and only that one takes the
     gradient. An index of -1 is skipped. Any other index outside the output raises if it is
-    concrete, and is dropped if it is traced.
+    concrete. If it is traced, as under `jit`, its value is dropped, and `checkify.index_checks`
+    reports it.
 
     Args:
         indices: Of the shape of `y`, as `max_pool_with_indices` returns them.
@@ -35,7 +36,7 @@ def max_unpool(
         >>> max_unpool(y, indices, 4, axes=0)
         Array([0, 9, 4, 0], dtype=int32)
     """
-    y, given = arguments.real_array("y", y), indices
+    y, given = arguments.numeric_array("y", y), indices
     indices = arguments.as_array("indices", indices)
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(

@@ -1,7 +1,7 @@
 """Moving values by indices that are computed at run time: fractional pooling and unpooling.
 
 Both are linear, and save only their indices. As operations they are also hidden from `checkify`,
-whose index checks fail on a batched gather or scatter.
+whose index checks crash on a batched gather or scatter.
 """
 
 import functools
@@ -26,7 +26,21 @@ def take_along(x: Array, places: Array, axis: int) -> Array:
 
 def unpool(y: Array, indices: Array, axes: tuple[int, ...], lengths: tuple[int, ...]) -> Array:
     """Zeros of `lengths` along `axes`, with each value of `y` at its row-major index."""
+    if 0 not in indices.shape:
+        indices = _shown_to_checkify(indices, math.prod(lengths))
     return _put(Window.global_(y.shape, axes), y, indices, lengths=lengths)[0]
+
+
+def _shown_to_checkify(indices: Array, size: int) -> Array:
+    """`indices` plus a zero, read from an array of `size` at the index that is most out of range.
+
+    XLA folds the read away. `checkify.debug_check` would slow down every call of the program.
+    """
+    signed = indices.astype(jnp.result_type(int))
+    worst = jnp.where(signed.min() < -1, signed.min(), jnp.maximum(signed.max(), 0))
+    zeros = jnp.zeros(size, bool)
+    zero = lax.dynamic_index_in_dim(zeros, worst, keepdims=False, allow_negative_indices=False)
+    return indices + zero.astype(indices.dtype)
 
 
 def _with_its_transpose(step: Step) -> LinearOperation:

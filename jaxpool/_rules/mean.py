@@ -23,8 +23,12 @@ def window_mean(
     divisor: int | None = None,
 ) -> Array:
     """Each window's sum over `divisor`, or else over its count; 0 if `mask` leaves it empty."""
-    x = x.astype(dtypes.mean_dtype(x.dtype))
-    return _mean(window, x, mask, with_padding=with_padding, divisor=divisor)[0]
+
+    def mean(x: Array) -> Array:
+        x = x.astype(dtypes.mean_dtype(x.dtype))
+        return _mean(window, x, mask, with_padding=with_padding, divisor=divisor)[0]
+
+    return dtypes.by_parts(mean, x)
 
 
 def window_sum(window: Window, x: Array) -> Array:

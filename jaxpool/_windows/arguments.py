@@ -40,14 +40,31 @@ def as_array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must be a JAX or NumPy array, got {value!r}.") from error
 
 
-def real_array(name: str, value: Any) -> Array:
+def numeric_array(name: str, value: Any) -> Array:
     array = as_array(name, value)
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.inexact, jnp.integer, bool)):
+        raise TypeError(f"{name} must hold numbers, got dtype {array.dtype}.")
+    return array
+
+
+def real_array(name: str, value: Any) -> Array:
+    array = numeric_array(name, value)
+    if jnp.iscomplexobj(array):
         raise TypeError(
             f"{name} must be real, got dtype {array.dtype}. Pool its magnitude, or its real and "
             "imaginary parts one at a time."
         )
     return array
+
+
+def plain(value: Any) -> Any:
+    """Sequences and concrete arrays as tuples of Python values, which can be hashed.
+
+    Under `jit`, even an element of a concrete JAX array would be traced.
+    """
+    if isinstance(value, np.ndarray | np.generic | Array) and not is_traced(value):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
@@ -78,7 +95,7 @@ def entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
             f"{name} {value!r} has {len(value)} entries for {rank} pooled axes. Give one entry "
             "per pooled axis, or a single int."
         )
-    return tuple(value)
+    return tuple(plain(value))
 
 
 def sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
@@ -113,7 +130,7 @@ def named_axes(
     shape: tuple[int, ...], axes: Any, *, may_be_symbolic: bool = False
 ) -> tuple[int, ...]:
     """`axes` as distinct, non-negative numbers, in the order given."""
-    given = [integer("axes", axis) for axis in (axes if is_sequence(axes) else [axes])]
+    given = [integer("axes", axis) for axis in (plain(axes) if is_sequence(axes) else [axes])]
     if not given or not all(-len(shape) <= axis < len(shape) for axis in given):
         raise ValueError(
             f"axes {axes!r} must name one or more axes of an input of shape {shape}, "
@@ -136,6 +153,18 @@ def named_axes(
     return resolved
 
 
+def _ways_to_name_axes(size: int, shape: tuple[int, ...]) -> str:
+    if len(shape) < 2:
+        return "Pass axes=0."
+    # Taking the first axis for a batch, unless that leaves none to pool.
+    rank = max(1, len(shape) - 2)
+    return (
+        f"If the input, of shape {shape}, is channels-last, pass an entry per axis, such as "
+        f"{(size,) * rank}. If it is channels-first, pass axes, such as "
+        f"axes={tuple(range(-rank, 0))}."
+    )
+
+
 def pooled_axes(
     shape: tuple[int, ...], axes: Any, name: str, per_axis: Any, *, may_be_symbolic: bool = False
 ) -> tuple[int, ...]:
@@ -145,8 +174,7 @@ def pooled_axes(
     if not is_sequence(per_axis):
         size = integer(name, per_axis, 1)
         raise ValueError(
-            f"{name}={size} does not say how many axes to pool. Pass axes, or one entry per "
-            f"axis, such as ({size}, {size})."
+            f"{name}={size} does not say how many axes to pool. {_ways_to_name_axes(size, shape)}"
         )
     if not 0 < len(per_axis) < len(shape):
         raise ValueError(
@@ -161,7 +189,12 @@ def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None
         return None
     mask = as_array("mask", mask)
     if mask.dtype != bool:
-        raise TypeError(f"mask must be boolean, got dtype {mask.dtype}. Pass mask != 0.")
+        raise TypeError(
+            f"mask must be boolean, and True where an element counts; got dtype {mask.dtype}. For "
+            "a mask of ones and zeros, pass mask == 1. For an additive mask of 0 and a large "
+            "negative number, pass mask == 0. For weights, divide the average of weights * x by "
+            "that of the weights."
+        )
     if mask.ndim != len(shape) or any(
         m not in (1, n) for m, n in zip(mask.shape, shape, strict=True)
     ):

@@ -1,5 +1,7 @@
 """Which dtype a result has, and which it is computed in."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -39,6 +41,11 @@ def bound(dtype: DTypeLike, *, upper: bool) -> np.ndarray:
 def widened(x: Array) -> Array:
     """`x` in the dtype that sums use."""
     return x.astype(sum_dtype(x.dtype))
+
+
+def by_parts(linear: Callable[[Array], Array], x: Array) -> Array:
+    """A linear map of real arrays, applied to an `x` that may be complex."""
+    return lax.complex(linear(x.real), linear(x.imag)) if jnp.iscomplexobj(x) else linear(x)
 
 
 def float_bits(x: Array) -> Array:

@@ -1,6 +1,7 @@
 """The one frozen, hashable value that a pool's arguments are parsed into."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,9 @@ from jaxpool._windows import arguments
 from jaxpool._windows.geometry import Bins, Slide, WholeAxis, ceil_div, is_surely_at_least
 
 _PADDINGS = ("VALID", "SAME", "SAME_LOWER", "CAUSAL")
-_LONGEST_AXIS = 2**31
+_LONGEST_AXIS = _MOST_OUTPUTS = 2**31
+# Uneven windows are listed in a table while tracing, which at this length takes gigabytes.
+_LONGEST_TABLE = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,25 +126,45 @@ class Window:
                     "Use less padding."
                 )
             slides.append(slide)
-        return cls(tuple(slides))
+        return _shared(cls(tuple(slides)))
 
     @classmethod
     def adaptive(cls, shape: tuple[int, ...], output_shape: Any, axes: Any) -> "Window":
         """Windows that give the pooled axes the lengths `output_shape`."""
         axes = arguments.pooled_axes(shape, axes, "output_shape", output_shape)
+        counts = tuple(output_lengths(shape, axes, output_shape))
+        if math.prod(counts) > max(_MOST_OUTPUTS, math.prod(shape[axis] for axis in axes)):
+            raise ValueError(
+                f"output_shape {counts} enlarges an input of shape {shape} to more than the limit "
+                "of 2**31 positions. Ask for fewer."
+            )
         slides: list[Slide | Bins] = []
-        for axis, count in zip(axes, output_lengths(shape, axes, output_shape), strict=True):
+        for axis, count in zip(axes, counts, strict=True):
             stride, rest = divmod(shape[axis], count)
             # With no element left over, or one, the windows are evenly spaced.
-            even = Slide(axis, shape[axis], count, stride + rest, stride)
-            slides.append(even if rest <= 1 and stride else Bins(axis, shape[axis], count))
-        return cls(tuple(slides))
+            if rest <= 1 and stride:
+                slides.append(Slide(axis, shape[axis], count, stride + rest, stride))
+            elif max(shape[axis], count) <= _LONGEST_TABLE:
+                slides.append(Bins(axis, shape[axis], count))
+            else:
+                raise ValueError(
+                    f"output_shape {counts} cuts axis {axis} of shape {shape} into uneven windows, "
+                    "where the limit on both lengths is 2**27. Ask for a length that divides the "
+                    "axis, or pool it in parts."
+                )
+        return _shared(cls(tuple(slides)))
 
     @classmethod
     def global_(cls, shape: tuple[int, ...], axes: Any) -> "Window":
         """One window over all of `axes`."""
         axes = arguments.named_axes(shape, axes, may_be_symbolic=True)
-        return cls(tuple(WholeAxis(axis, shape[axis]) for axis in axes))
+        return _shared(cls(tuple(WholeAxis(axis, shape[axis]) for axis in axes)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(window: Window) -> Window:
+    """One object for equal windows: `jit` can keep every static argument that it is shown."""
+    return window
 
 
 def output_length(length: int, span: int, stride: int, low: int, high: int, ceil_mode: bool) -> int:

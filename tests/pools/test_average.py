@@ -13,6 +13,7 @@ from helpers import (
     weights,
 )
 
+import jaxpool
 from jaxpool import avg_pool
 
 
@@ -72,3 +73,27 @@ def test_gmres_solves_through_an_average():
     b = normal(6)
     assert_close(solve(b), np.linalg.solve(matrix, b), atol=1e-5)
     assert_close(grad_of_sum(solve, b), np.linalg.solve(matrix.T, np.ones(6)), atol=1e-5)
+
+
+def test_the_mean_of_complex_numbers():
+    assert jaxpool.avg_pool(np.array([1 + 2j, 3 + 6j]), 2, axes=0) == 2 + 4j
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options"),
+    [
+        ("avg_pool", (3, 2, 1), {"mask": np.arange(7) != 2}),
+        ("global_avg_pool", (), {}),
+        ("adaptive_avg_pool", (4,), {}),
+        ("blur_pool", (3,), {}),
+        ("max_unpool", (np.arange(7)[::-1], 9), {}),
+    ],
+)
+def test_every_linear_pool_takes_complex_input(name, args, options):
+    x, loops = (normal(7) + 1j * normal(7, 1)).astype("complex64"), getattr(jaxpool.reference, name)
+    y, pullback = jax.vjp(lambda x: getattr(jaxpool, name)(x, *args, axes=0, **options), x)
+    assert y.dtype == x.dtype
+    assert_close(
+        y, loops(x.real, *args, axes=0, **options) + 1j * loops(x.imag, *args, axes=0, **options)
+    )
+    assert_close(pullback(y)[0], loops.grad(y, x, *args, axes=0, **options))

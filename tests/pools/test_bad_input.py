@@ -1,10 +1,15 @@
+import ast
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import EVERY, assert_equal, grad_of_sum, tied
+from helpers import EVERY, assert_equal, f32, grad_of_sum, tied
+from jax.experimental import checkify
 
 import jaxpool
+import jaxpool.compat.torch
 
 X = np.zeros((2, 4, 4, 3), np.float32)
 SLIDING = [
@@ -83,6 +88,9 @@ def test_bad_window_arguments_are_named(argument, value):
         ("output_shape", lambda: jaxpool.adaptive_avg_pool(X, 2)),
         ("output_shape", lambda: jaxpool.adaptive_max_pool(X, (0, 2))),
         ("output_shape", lambda: jaxpool.fractional_max_pool(jax.random.key(0), X, (2, 2), 4)),
+        ("output_shape", lambda: jaxpool.adaptive_avg_pool(X, 10**10, axes=1)),
+        ("output_shape", lambda: jaxpool.adaptive_max_pool(X, 2**27 + 1, axes=1)),
+        ("output_shape", lambda: jaxpool.adaptive_avg_pool(X, (10**5, 10**5))),
         ("key", lambda: jaxpool.fractional_max_pool(0, X, (2, 2), 2)),
         ("axes", lambda: jaxpool.global_avg_pool(X, None)),
         ("pad_mode", lambda: jaxpool.blur_pool(X, (3, 3), pad_mode="mirror")),
@@ -128,3 +136,58 @@ def test_an_empty_batch_works(name):
     one = jax.eval_shape(EVERY[name], jnp.zeros((1, 8, 8, 2)))
     assert EVERY[name](empty).shape == (0, *one.shape[1:])
     assert jax.jit(lambda x: grad_of_sum(EVERY[name], x))(empty).shape == empty.shape
+
+
+def test_concrete_arrays_serve_under_jit():
+    x, sizes, axes = tied(X.shape), jnp.array([2, 2]), jnp.array([1, 2])
+    got = jax.jit(lambda x: jaxpool.max_pool(x, sizes, sizes, axes=axes))(x)
+    assert_equal(got, x.reshape(2, 2, 2, 2, 2, 3).max((2, 4)))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_the_mends_for_an_int_window_pool_the_right_axes_in_each_layout(rank):
+    last, first = np.ones((2, *(8,) * rank, 5)), np.ones((2, 5, *(8,) * rank))
+    with pytest.raises(ValueError) as error:
+        jaxpool.max_pool(first, 3, 2, 1)
+    pattern = r"channels-last.*such as (\(.*?\))\. .*channels-first.*axes=(\(.*\))"
+    window, axes = map(ast.literal_eval, re.search(pattern, str(error.value)).groups())
+    assert jaxpool.max_pool(last, window, 2, 1).shape == (2, *(4,) * rank, 5)
+    assert jaxpool.max_pool(first, 3, 2, 1, axes=axes).shape == (2, 5, *(4,) * rank)
+
+
+@pytest.mark.parametrize(("kind", "mask"), [("ones and zeros", [1, 0]), ("additive", [0, -1e9])])
+def test_the_mend_for_each_kind_of_float_mask_keeps_the_right_elements(kind, mask):
+    with pytest.raises(TypeError, match="weights") as error:
+        jaxpool.global_avg_pool(f32([3, 9]), 0, mask=f32(mask))
+    mend = re.search(rf"{kind}.*?pass (mask .*?)\.", str(error.value))[1]
+    assert jaxpool.global_avg_pool(f32([3, 9]), 0, mask=eval(mend, {"mask": f32(mask)})) == 3
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda fn: fn,
+        jax.vmap,
+        lambda fn: jax.grad(lambda *args: fn(*args).sum()),
+        lambda fn: jax.grad(jax.jit(lambda *args: fn(*args).sum())),
+        lambda fn: lambda *args: jax.lax.map(lambda row: fn(*row), args),
+    ],
+    ids=["plain", "vmap", "grad", "grad of jit", "scan"],
+)
+def test_checkify_catches_a_traced_unpool_index_that_is_out_of_range(transform):
+    unpool = transform(lambda y, indices: jaxpool.max_unpool(y, indices, 4, axes=-1))
+    checked = jax.jit(checkify.checkify(unpool, checkify.index_checks))
+    for index, is_bad in [(-1, False), (3, False), (4, True), (-2, True)]:
+        error, _ = checked(np.ones((2, 2), np.float32), np.array([[0, 1], [-1, index]]))
+        assert (error.get() is not None) == is_bad
+
+
+def test_checkify_catches_the_torch_drop_in_guessing_too_small_an_output():
+    def round_trip(x):
+        functional = jaxpool.compat.torch
+        return functional.max_unpool2d(*functional.max_pool2d_with_indices(x, 2), 2)
+
+    error, _ = jax.jit(checkify.checkify(round_trip, checkify.all_checks))(
+        f32(np.arange(9).reshape(1, 3, 3))
+    )
+    assert "out-of-bounds" in error.get()
