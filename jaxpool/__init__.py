@@ -1,6 +1,6 @@
 """Pooling for JAX and Flax, with a backward pass you can trust, choose, see and rewrite.
 
-Layers are in `jaxpool.nnx` and `jaxpool.linen`, drop-in fronts in `jaxpool.compat`, and plain
+Layers are in `jaxpool.nnx` and `jaxpool.linen`, drop-ins in `jaxpool.compat`, and plain
 NumPy loops in `jaxpool.reference`.
 """
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxpool._inspect import nnx_models
 from jaxpool._inspect.hooks import Hook
 from jaxpool._inspect.models import LayerGradients, Path, Select
-from jaxpool._layers import options
+from jaxpool._layers import nnx_base, options
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, OutputShape, Ties
 
@@ -43,8 +43,8 @@ __all__ = [
 ]
 
 
-class _Layer(options.Options, nnx.Module):
-    """The base of every jaxpool layer."""
+class _Layer(options.Options, nnx_base.Layer):
+    """A layer that is built with its function's arguments."""
 
 
 class _Unmasked(_Layer):
@@ -152,16 +152,10 @@ class FractionalMaxPool(options.FractionalMaxPool, _Layer):
         rngs: nnx.Rngs | None = None,
     ) -> None:
         super().__init__(window_shape, output_shape, axes=axes, ties=ties)
-        self.rngs = None if rngs is None else rngs["pooling"].fork()
+        self.rngs = nnx_base.pooling_stream(rngs)
 
     def __call__(self, x: ArrayLike, *, key: Array | None = None) -> Array:
-        if key is None:
-            if self.rngs is None:
-                raise ValueError(
-                    "key is None, and so was rngs. Pass one, such as rngs=nnx.Rngs(0)."
-                )
-            key = self.rngs()
-        return options.apply(self, key, x)
+        return options.apply(self, nnx_base.key_for_call(key, self.rngs), x)
 
 
 class MaxUnpool(options.MaxUnpool, _Layer):
@@ -172,7 +166,7 @@ class MaxUnpool(options.MaxUnpool, _Layer):
 
 
 def _is_ours(path: Path, layer: Any) -> bool:
-    return isinstance(layer, _Layer)
+    return isinstance(layer, nnx_base.Layer)
 
 
 def layer_gradients(

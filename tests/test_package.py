@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PUBLIC = ["", ".nnx", ".linen", ".compat.torch", ".compat.flax", ".reference"]
+PUBLIC = ["", ".nnx", ".linen", ".compat.torch", ".compat.flax", ".reference", ".compat.torch_nn"]
 
 
 def signature(fn):

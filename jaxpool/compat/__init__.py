@@ -1,1 +1,1 @@
-"""Drop-in fronts: `jaxpool.compat.torch` and `jaxpool.compat.flax`."""
+"""Drop-ins for the pools of `torch.nn.functional`, `torch.nn` and `flax.linen`."""

@@ -20,16 +20,39 @@ from jaxpool._windows.window import Window
 
 @functools.partial(jax.jit, static_argnames=("window", "with_padding", "divisor"))
 def truncated_mean(window: Window, x: Array, with_padding: bool, divisor: int | None) -> Array:
-    wide = jnp.result_type(int if jnp.issubdtype(x.dtype, jnp.signedinteger) else "uint")
-    total = window_sum(window, x.astype(wide))
+    """Exact wherever the result fits the dtype, though a window's sum may not.
+
+    This is long division: each digit of `x` is summed on its own, from the highest down.
+    """
+    wide = jnp.result_type(int)
+    bits, largest = 8 * x.dtype.itemsize, max(window.size, divisor or 1)
+    digit_bits = 8 * wide.itemsize - 2 - largest.bit_length()
+    if digit_bits < 1:
+        raise ValueError(
+            f"kernel_size or divisor_override gives a divisor of {largest}, too large for an "
+            f"average of {x.dtype}. Cast the input to a float, or turn on jax_enable_x64."
+        )
     count = divisor or window_count(window, None, x.ndim, wide, with_padding=with_padding)
-    return lax.div(total, jnp.asarray(count, wide) + jnp.zeros_like(total)).astype(x.dtype)
+    quotient = rest = jnp.zeros((), wide)
+    for shift in reversed(range(0, bits, digit_bits)):
+        digit = (x >> shift).astype(wide)
+        # The highest digit keeps the sign.
+        digit = digit & (2**digit_bits - 1) if shift + digit_bits < bits else digit
+        part, rest = jnp.divmod((rest << digit_bits) + window_sum(window, digit), count)
+        quotient = (quotient << digit_bits) + part
+    if jnp.issubdtype(x.dtype, jnp.signedinteger):
+        quotient += ((quotient < 0) & (rest != 0)).astype(wide)
+    return quotient.astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("window", "p"))
 def integer_norm(window: Window, x: Array, p: int) -> Array:
+    """torch truncates the mean of the powers. Where a power overflows, that no longer shows."""
     mean = truncated_mean(window, x.astype(int) ** p, False, None)
-    return (mean.astype(float) * window.size) ** (1 / p)
+    peak = window_extremum(window, jnp.abs(x.astype(float)), None, "first").values
+    fits = peak < float(jnp.iinfo(mean.dtype).max) ** (1 / p) * (1 - 1e-6)
+    truncated = (mean.astype(float) * window.size) ** (1 / p)
+    return jnp.where(fits, truncated, signed_norm(window, x.astype(float), float(p)))
 
 
 @functools.partial(jax.jit, static_argnames=("window", "p"))
@@ -39,28 +62,34 @@ def signed_norm(window: Window, x: Array, p: float) -> Array:
         magnitude = x if x.dtype == bool else x * jnp.sign(x)
         return window_extremum(window, magnitude, None, "first", largest=p > 0).values
 
-    values = dtypes.widened(x)
-    if p > 0 and p % 2 == 0:
-        norm = Norm(power(int(p) if p in SMALL_POWERS else None), per=window.size)
-        y = window_norm(window, norm, x, jnp.full((1,) * x.ndim, p, values.dtype), None)
-    else:
-        part = window_count(window, None, x.ndim, values.dtype) / window.size
-        y = _norm_of_taps(*window_patches(window, values, None), p, part)
+    if not (p > 0 and p % 2 == 0):
+        return _norm_of_taps(window, x, p)
+    norm = Norm(power(int(p) if p in SMALL_POWERS else None), per=window.size)
+    y = window_norm(window, norm, x, jnp.full((1,) * x.ndim, p, dtypes.sum_dtype(x.dtype)), None)
     return y.astype(dtypes.mean_dtype(x.dtype))
 
 
-def _norm_of_taps(values: Array, valid: Array, p: float, part: Array) -> Array:
+@functools.partial(jax.jit, static_argnames="window")
+def signed_norm_by_array(window: Window, x: Array, p: Array) -> Array:
+    """As `signed_norm`, with a gradient in `p`, which broadcasts with the output."""
+    p = p.astype(dtypes.sum_dtype(x.dtype))
+    return _norm_of_taps(window, x, p.reshape((1,) * (x.ndim - p.ndim) + p.shape))
+
+
+def _norm_of_taps(window: Window, x: Array, p: float | Array) -> Array:
+    values, valid = window_patches(window, dtypes.widened(x), None)
     # The scale brings the largest power near 1.
     sizes = lax.stop_gradient(jnp.abs(values))
-    scale = sizes.max(-1) if p > 0 else sizes.min(-1, where=valid, initial=np.inf)
-    if abs(p) <= 32:
-        # A power of two adds no rounding, so sums that cancel in torch cancel here.
-        scale = jnp.ldexp(jnp.ones_like(scale), jnp.frexp(scale)[1] - 1)
+    scale = jnp.where(p > 0, sizes.max(-1), sizes.min(-1, where=valid, initial=np.inf))
+    # A power of two adds no rounding, so sums that cancel in torch cancel here.
+    power_of_two = jnp.ldexp(jnp.ones_like(scale), jnp.frexp(scale)[1] - 1)
+    scale = jnp.where(jnp.abs(p) <= 32, power_of_two, scale)
     is_usable = (scale > 0) & jnp.isfinite(scale)
     scale = jnp.where(is_usable, jnp.minimum(scale, 1 / jnp.finfo(scale.dtype).tiny), 1)
 
-    powers = jnp.where(valid, values / scale[..., None], 1) ** (int(p) if p.is_integer() else p)
-    total = powers.sum(-1, where=valid)
+    per_tap = (int(p) if p.is_integer() else p) if isinstance(p, float) else p[..., None]
+    total = (jnp.where(valid, values / scale[..., None], 1) ** per_tap).sum(-1, where=valid)
     # torch gives a zero sum no gradient.
     total = jnp.where(total == 0, lax.stop_gradient(total), total)
-    return scale * (total / part) ** (1 / p)
+    part = window_count(window, None, x.ndim, values.dtype) / window.size
+    return (scale * (total / part) ** (1 / p)).astype(dtypes.mean_dtype(x.dtype))

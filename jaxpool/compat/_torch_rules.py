@@ -1,10 +1,12 @@
 """torch's pools at any rank: its argument rules, translated onto the core."""
 
 import math
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxpool._pools import adaptive, average, extrema, fractional, unpool
@@ -13,9 +15,11 @@ from jaxpool._windows.window import Window
 from jaxpool.compat import _torch_arithmetic as arithmetic
 
 
-def _input(value: Any, rank: int, *, needs_channels: bool = True) -> tuple[Array, tuple[int, ...]]:
+def _input(
+    value: Any, rank: int, *, needs_channels: bool = True, may_be_complex: bool = False
+) -> tuple[Array, tuple[int, ...]]:
     """The input as an array, and its pooled axes."""
-    x = arguments.real_array("input", value)
+    x = (arguments.numeric_array if may_be_complex else arguments.real_array)("input", value)
     if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank - needs_channels :]:
         raise ValueError(
             f"input must have an optional batch axis, then channels and {rank} pooled axes that "
@@ -24,11 +28,24 @@ def _input(value: Any, rank: int, *, needs_channels: bool = True) -> tuple[Array
     return x, tuple(range(x.ndim - rank, x.ndim))
 
 
+def _is_batched(value: Any, rank: int) -> bool:
+    """Some of torch's pools let the first axis be empty, even if it is the channels."""
+    return arguments.as_array("input", value).ndim == rank + 2
+
+
+def _unwrapped(value: Any) -> Any:
+    """torch takes an array of one element for a number."""
+    is_array = isinstance(value, np.ndarray | Array) and not arguments.is_traced(value)
+    return value.item() if is_array and value.size == 1 else value
+
+
 def _ints(
     name: str, value: Any, rank: int, minimum: int = 1, *, one_serves: bool = True
 ) -> tuple[int, ...]:
+    value = _unwrapped(value)
     if one_serves and arguments.is_sequence(value) and len(value) == 1:
         value = value[0]
+    value = list(map(_unwrapped, value)) if isinstance(value, list | tuple) else value
     return tuple(arguments.integer(name, n, minimum) for n in arguments.entries(name, value, rank))
 
 
@@ -72,7 +89,7 @@ def avg_pool(
     count_include_pad: bool,
     divisor_override: Any,
 ) -> Array:
-    x, axes = _input(input, rank)
+    x, axes = _input(input, rank, may_be_complex=True)
     sizes, strides, pads = _sliding(rank, kernel_size, stride, padding)
     _check_fits_in_3d(x, sizes)
     window = Window.parse(x.shape, sizes, strides, pads, 1, ceil_mode, axes)
@@ -88,7 +105,7 @@ def avg_pool(
     if jnp.issubdtype(x.dtype, jnp.integer):
         y = arithmetic.truncated_mean(window, x, with_padding, size)
     else:
-        y = average.window_mean(window, x, None, with_padding, size)
+        y = average.pool_mean(window, x, None, with_padding, size)
     return -y if divisor and divisor < 0 else y
 
 
@@ -103,26 +120,45 @@ def _check_fits_in_3d(x: Array, sizes: tuple[int, ...]) -> None:
 def lp_pool(
     rank: int, input: Any, norm_type: Any, kernel_size: Any, stride: Any, ceil_mode: bool
 ) -> Array:
-    x, axes = _input(input, rank)
-    p = arguments.real_number("norm_type", norm_type)
-    if p == 0 or math.isnan(p):
-        raise ValueError(f"norm_type must be a number other than 0, got {p}.")
+    is_array = arguments.is_traced(norm_type) or np.size(norm_type) != 1
+    norm_type = norm_type if is_array else _unwrapped(norm_type)
+    p = math.nan if is_array else arguments.real_number("norm_type", norm_type)
+    x, axes = _input(input, rank, may_be_complex=math.isinf(p))
     sizes = _ints("kernel_size", kernel_size, rank, one_serves=False)
     window = Window.parse(x.shape, *_sliding(rank, sizes, stride, 0), 1, ceil_mode, axes)
-    if math.isfinite(p):
+    if not math.isinf(p):
         _check_fits_in_3d(x, sizes)
-    if not (jnp.issubdtype(x.dtype, jnp.integer) and isinstance(norm_type, int)):
-        return arithmetic.signed_norm(window, x, p)
+    if is_array:
+        return arithmetic.signed_norm_by_array(window, x, _exponents(norm_type, x, rank))
+    if p == 0 or math.isnan(p):
+        raise ValueError(f"norm_type must be a number other than 0, got {p}.")
+    if not (jnp.issubdtype(x.dtype, jnp.integer) and isinstance(norm_type, numbers.Integral)):
+        return arithmetic.signed_norm(window, jnp.abs(x) if jnp.iscomplexobj(x) else x, p)
     if p < 0:
         raise ValueError(f"norm_type {norm_type} is a negative power of integers. Pass {p}.")
-    return arithmetic.integer_norm(window, x, norm_type)
+    return arithmetic.integer_norm(window, x, int(p))
+
+
+def _exponents(norm_type: Any, x: Array, rank: int) -> Array:
+    p = arguments.real_array("norm_type", norm_type)
+    fits = (*x.shape[:-rank], *(1,) * rank)
+    lengths = zip(p.shape[::-1], fits[::-1], strict=False)
+    if p.ndim > x.ndim or any(m not in (1, n) for m, n in lengths):
+        raise ValueError(
+            f"norm_type of shape {p.shape} must broadcast to {fits}: the shape of the input, with "
+            "length 1 on the pooled axes."
+        )
+    if not arguments.holds_tracer(norm_type) and not np.all(np.abs(np.asarray(norm_type)) > 0):
+        raise ValueError(f"norm_type must hold numbers other than 0, got {norm_type!r}.")
+    return p
 
 
 def _output_size(x: Array, output_size: Any, rank: int) -> tuple[int, ...]:
     if rank > 1 and arguments.is_sequence(output_size) and len(output_size) == rank:
-        output_size = [
-            n if o is None else o for o, n in zip(output_size, x.shape[-rank:], strict=True)
-        ]
+        given = (
+            output_size if isinstance(output_size, list | tuple) else arguments.plain(output_size)
+        )
+        output_size = [n if o is None else o for o, n in zip(given, x.shape[-rank:], strict=True)]
     return _ints("output_size", output_size, rank, 0, one_serves=False)
 
 
@@ -132,13 +168,17 @@ def _cut_to(y: Array, lengths: tuple[int, ...]) -> Array:
 
 
 def adaptive_avg_pool(rank: int, input: Any, output_size: Any) -> Array:
-    x, axes = _input(input, rank, needs_channels=False)
+    x = arguments.numeric_array("input", input)
+    if rank > 1 and x.ndim >= rank and _output_size(x, output_size, rank) == (1,) * rank:
+        # For torch this is a mean, which takes any number of other axes.
+        return adaptive.adaptive_avg_pool(x, 1, axes=range(-rank, 0))
+    x, axes = _input(x, rank, needs_channels=False, may_be_complex=True)
     lengths = _output_size(x, output_size, rank)
     return _cut_to(adaptive.adaptive_avg_pool(x, [n or 1 for n in lengths], axes=axes), lengths)
 
 
 def adaptive_max_pool(rank: int, input: Any, output_size: Any, return_indices: bool) -> Any:
-    x, axes = _input(input, rank)
+    x, axes = _input(input, rank, needs_channels=_is_batched(input, rank))
     lengths = _output_size(x, output_size, rank)
     fn = adaptive.adaptive_max_pool_with_indices if return_indices else adaptive.adaptive_max_pool
     result = fn(x, [n or 1 for n in lengths], axes=axes, ties="first")
@@ -154,7 +194,7 @@ def max_unpool(
     padding: Any,
     output_size: Any,
 ) -> Array:
-    y, axes = _input(input, rank)
+    y, axes = _input(input, rank, needs_channels=_is_batched(input, rank))
     sizes = _ints("kernel_size", kernel_size, rank, one_serves=False)
     strides = sizes if stride is None else _ints("stride", stride, rank, one_serves=False)
     pads = _ints("padding", padding, rank, 0, one_serves=False)
@@ -165,7 +205,7 @@ def max_unpool(
             raise ValueError(
                 f"output_size must have {rank} or {rank + 2} entries, got {output_size!r}."
             )
-        lengths = _ints("output_size", tuple(output_size)[-rank:], rank)
+        lengths = _ints("output_size", arguments.plain(output_size)[-rank:], rank)
         if any(abs(a - b) >= step for a, b, step in zip(lengths, usual, strides, strict=True)):
             raise ValueError(
                 f"output_size {output_size!r} must be less than a stride, {strides}, away from "
@@ -193,10 +233,7 @@ def fractional_max_pool(
     if output_size is None:
         if output_ratio is None:
             raise ValueError("output_size and output_ratio are both None. Pass one of them.")
-        ratios = [
-            arguments.real_number("output_ratio", r)
-            for r in arguments.entries("output_ratio", output_ratio, rank)
-        ]
+        ratios = output_ratios(output_ratio, rank)
         output_size = [int(n * ratio) for n, ratio in zip(x.shape[-rank:], ratios, strict=True)]
     lengths = _ints("output_size", output_size, rank, 0, one_serves=False)
     if rank == 3 and any(o + k > n for o, k, n in zip(lengths, sizes, x.shape[-3:], strict=True)):
@@ -215,6 +252,11 @@ def fractional_max_pool(
     result = fractional.pool_fractions(window, counts, x, samples, "first", bool(return_indices))
     result = jax.tree.map(lambda y: _cut_to(y, lengths), result)
     return result.pair() if return_indices else result.values
+
+
+def output_ratios(output_ratio: Any, rank: int) -> list[float]:
+    ratios = arguments.entries("output_ratio", output_ratio, rank)
+    return [arguments.real_number("output_ratio", ratio) for ratio in ratios]
 
 
 def _plane_samples(x: Array, samples: Any, rank: int) -> Array:

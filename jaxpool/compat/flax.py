@@ -3,21 +3,44 @@
 Values and gradients are Flax's on finite input. The porting guide lists the differences.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from jax import Array
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpool._pools import average, extrema
-from jaxpool._windows.arguments import is_sequence
+from jaxpool._windows import arguments, dtypes
+from jaxpool._windows.arguments import Ties
+from jaxpool._windows.geometry import Slide
+from jaxpool._windows.slicing import cut
+from jaxpool._windows.window import Window
 
-__all__ = ["avg_pool", "max_pool", "min_pool"]
+__all__ = ["avg_pool", "max_pool", "min_pool", "pool"]
 
 _Padding = str | Sequence[tuple[int, int]]
 
 
-def _strides(strides: Sequence[int] | None) -> Sequence[int] | int:
-    return 1 if strides is None or (is_sequence(strides) and len(strides) == 0) else strides
+def _whole(value: Any) -> Any:
+    """Flax takes 2.0 for 2."""
+    if isinstance(value, tuple):
+        return tuple(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _window(window_shape: Any, strides: Any, padding: Any) -> dict[str, Any]:
+    """The core's arguments for Flax's."""
+    window_shape, strides, padding = _whole(arguments.plain((window_shape, strides, padding)))
+    if not arguments.is_traced(window_shape) and window_shape == ():
+        return {"window_shape": 1, "axes": -1}
+    is_default = not arguments.is_traced(strides) and not strides
+    return {
+        "window_shape": window_shape,
+        "strides": 1 if is_default else strides,
+        "padding": padding,
+    }
 
 
 def max_pool(
@@ -25,9 +48,11 @@ def max_pool(
     window_shape: Sequence[int],
     strides: Sequence[int] | None = None,
     padding: _Padding = "VALID",
+    *,
+    ties: Ties = "first",
 ) -> Array:
-    """As `flax.linen.max_pool`."""
-    return extrema.max_pool(inputs, window_shape, _strides(strides), padding, ties="first")
+    """As `flax.linen.max_pool`. `ties` is as in `jaxpool.max_pool`."""
+    return extrema.max_pool(inputs, **_window(window_shape, strides, padding), ties=ties)
 
 
 def min_pool(
@@ -35,9 +60,11 @@ def min_pool(
     window_shape: Sequence[int],
     strides: Sequence[int] | None = None,
     padding: _Padding = "VALID",
+    *,
+    ties: Ties = "first",
 ) -> Array:
-    """As `flax.linen.pooling.min_pool`."""
-    return extrema.min_pool(inputs, window_shape, _strides(strides), padding, ties="first")
+    """As `flax.linen.pooling.min_pool`. `ties` is as in `jaxpool.max_pool`."""
+    return extrema.min_pool(inputs, **_window(window_shape, strides, padding), ties=ties)
 
 
 def avg_pool(
@@ -48,6 +75,55 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> Array:
     """As `flax.linen.avg_pool`."""
+    counts: Any = count_include_pad
+    counts = counts if arguments.is_traced(counts) else bool(counts)
     return average.avg_pool(
-        inputs, window_shape, _strides(strides), padding, count_include_pad=count_include_pad
+        inputs, **_window(window_shape, strides, padding), count_include_pad=counts
     )
+
+
+def pool(
+    inputs: ArrayLike,
+    init: ArrayLike,
+    reduce_fn: Callable[[Array, Array], Array],
+    window_shape: Sequence[int],
+    strides: Sequence[int] | None,
+    padding: _Padding,
+) -> Array:
+    """As `flax.linen.pool`: merge each window with `reduce_fn`, whose identity is `init`.
+
+    `lax.max`, `lax.min` and `lax.add` over floats use jaxpool's rules. Anything else is a plain
+    `lax.reduce_window`, which has no reverse-mode gradient; `jaxpool.pool` has one.
+
+    Examples:
+        >>> from jaxpool.compat.flax import pool
+        >>> pool(jnp.array([[2.0], [3.0]]), 1.0, jax.lax.mul, (2,), None, "VALID")
+        Array([[6.]], dtype=float32)
+    """
+    if not callable(reduce_fn):
+        raise TypeError(f"reduce_fn must be a function of two elements, got {reduce_fn!r}.")
+    x, options = arguments.numeric_array("inputs", inputs), _window(window_shape, strides, padding)
+    start = arguments.numeric_array("init", init)
+    if start.ndim:
+        raise ValueError(f"init must be one number, got an array of shape {start.shape}.")
+    window = Window.parse(x.shape, **options, may_be_empty=True, may_be_symbolic=True)
+    slides = [slide for slide in window.slides if isinstance(slide, Slide)]
+
+    is_known = dtypes.is_float(x.dtype) and not arguments.is_traced(init)
+    if is_known and not any(slide.has_empty_window() for slide in slides):
+        monoid = (reduce_fn, arguments.plain(init))
+        if monoid == (lax.max, -np.inf):
+            return extrema.max_pool(x, **options, ties="first")
+        if monoid == (lax.min, np.inf):
+            return extrema.min_pool(x, **options, ties="first")
+        if monoid == (lax.add, 0):
+            return average.avg_pool(x, **options, divisor_override=1)
+
+    config = [(1, 1, (0, 0))] * x.ndim
+    for slide in slides:
+        config[slide.axis] = (slide.size, slide.stride, slide.pads)
+    sizes, steps, pads = zip(*config, strict=True)
+    # JAX knows a maximum, minimum or sum, and so its gradient, only by a concrete `init`.
+    cast = jnp.asarray if arguments.is_traced(init) else np.asarray
+    y = lax.reduce_window(x, cast(init, x.dtype), reduce_fn, sizes, steps, pads)
+    return cut(y, {slide.axis: range(slide.count) for slide in slides if not slide.is_symbolic})

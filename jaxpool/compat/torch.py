@@ -217,7 +217,7 @@ def fractional_max_pool3d_with_indices(
 
 def lp_pool1d(
     input: ArrayLike,
-    norm_type: float,
+    norm_type: ArrayLike,
     kernel_size: Ints,
     stride: Ints | None = None,
     ceil_mode: bool = False,
@@ -228,7 +228,7 @@ def lp_pool1d(
 
 def lp_pool2d(
     input: ArrayLike,
-    norm_type: float,
+    norm_type: ArrayLike,
     kernel_size: Ints,
     stride: Ints | None = None,
     ceil_mode: bool = False,
@@ -239,7 +239,7 @@ def lp_pool2d(
 
 def lp_pool3d(
     input: ArrayLike,
-    norm_type: float,
+    norm_type: ArrayLike,
     kernel_size: Ints,
     stride: Ints | None = None,
     ceil_mode: bool = False,

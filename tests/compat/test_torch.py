@@ -4,9 +4,10 @@ import inspect
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_pairs_close, f32, normal, tied, weights
+from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal, tied, weights
 
 import jaxpool.compat.torch as front
 
@@ -221,3 +222,76 @@ def test_the_with_indices_names_always_return_them(torch, name):
     tensors = [torch.tensor(a) if isinstance(a, np.ndarray) else a for a in (x, 2, *extra)]
     wanted = getattr(torch.nn.functional, name)(*tensors)
     assert_pairs_close(getattr(front, name)(x, 2, *extra), [t.numpy() for t in wanted])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"kernel_size": (1, 2)},
+        {"kernel_size": 3, "stride": 2, "padding": 1, "count_include_pad": False},
+        {"kernel_size": 200},
+        {"kernel_size": 2, "divisor_override": 10**8},
+    ],
+)
+def test_integer_averages_do_not_wrap(torch, arguments, dtype):
+    info, rng = np.iinfo(dtype), np.random.default_rng(0)
+    x = rng.integers(info.min, info.max, (3, 200, 200), endpoint=True)
+    x[0], x[1] = info.max, info.min
+    wanted = torch.nn.functional.avg_pool2d(torch.tensor(x), **arguments).numpy()
+    assert_equal(front.avg_pool2d(x.astype(dtype), **arguments), wanted.astype(dtype), strict=True)
+
+
+def test_the_average_of_two_large_integers():
+    assert front.avg_pool2d(np.full((1, 1, 2), 2**30, np.int32), (1, 2)).item() == 2**30
+
+
+@pytest.mark.parametrize("p", [1, 2, np.int64(3)])
+def test_powers_of_integers_do_not_wrap(torch, p):
+    x = np.array([[1, 2, 46340, 46340, 50000, 3, 10**6, 10**6]])
+    assert_close(front.lp_pool1d(x, p, 2), torch.nn.functional.lp_pool1d(torch.tensor(x), p, 2))
+
+
+def test_the_gradient_in_p():
+    grad = jax.grad(lambda p: front.lp_pool1d(f32([[3, 4]]), p, 2).sum())(2.0)
+    assert_close(grad, 5 * ((9 * np.log(3) + 16 * np.log(4)) / 50 - np.log(25) / 4))
+
+
+@pytest.mark.parametrize("p", [2.0, -1.5, [2.5], [[1.0], [3.0]]])
+def test_p_may_be_an_array_with_a_gradient(torch, p):
+    x, p = np.abs(tied((3, 2, 7))) + (np.min(p) < 0), np.float32(p)
+    leaves = [torch.tensor(a, requires_grad=True) for a in (x, p)]
+    y = torch.nn.functional.lp_pool1d(*leaves, 2, ceil_mode=True)
+    wanted = y, *torch.autograd.grad(y, leaves, torch.tensor(weights(y.shape)))
+    got, pullback = jax.vjp(lambda x, p: front.lp_pool1d(x, p, 2, ceil_mode=True), x, p)
+    wanted = [t.detach().numpy() for t in wanted]
+    assert_pairs_close((got, *pullback(weights(y.shape))), wanted)
+    assert_close(front.lp_pool1d(x, p, 2, ceil_mode=True), wanted[0])
+
+
+@pytest.mark.parametrize("p", [np.ones(4), np.zeros((2, 1))])
+def test_an_array_of_unusable_exponents_is_refused(p):
+    with pytest.raises(ValueError, match=r"^norm_type "):
+        front.lp_pool1d(np.ones((2, 4)), p, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "arguments"),
+    [
+        ("max_pool2d", tied((2, 6, 6)), [np.array([3]), (np.array([2]), np.array(1))]),
+        ("avg_pool1d", tied((2, 6)), [np.array([3])]),
+        ("adaptive_max_pool2d", tied((2, 6, 6)), [np.array([4, 2])]),
+        ("adaptive_max_pool1d", tied((0, 6)), [2]),
+        ("adaptive_avg_pool2d", tied((6, 6)), [1]),
+        ("adaptive_avg_pool2d", tied((2, 1, 2, 6, 6)), [(1, 1)]),
+        ("adaptive_avg_pool1d", tied((2, 6)) * np.complex64(1 + 2j), [1]),
+        ("lp_pool1d", tied((2, 6)) * np.complex64(3 + 4j), [np.inf, 2]),
+    ],
+)
+def test_rarer_arguments_that_torch_takes(torch, name, x, arguments):
+    def arrays_as(convert):
+        return jax.tree.map(lambda a: convert(a) if isinstance(a, np.ndarray) else a, arguments)
+
+    wanted = getattr(torch.nn.functional, name)(torch.tensor(x), *arrays_as(torch.tensor))
+    concrete = arrays_as(jnp.asarray)
+    assert_close(jax.jit(lambda x: getattr(front, name)(x, *concrete))(x), wanted)
