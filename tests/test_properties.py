@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import traceback
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from helpers import (
     value_and_gradient,
     weights,
 )
-from hypothesis import assume, given, settings
+from hypothesis import assume, find, given, settings
 from hypothesis import strategies as st
 
 import jaxpool
@@ -46,52 +47,70 @@ class Case:
 
 
 @st.composite
-def cases(draw, symmetric=False):
-    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    rank = rng.integers(1, 4)
-    shape = rng.integers(1, 3, rank + rng.integers(0, 3))
-    axes = rng.permutation(len(shape))[:rank]
-    longest = [None, 40, 6, 3][rank]
-    sizes = rng.integers(1, (longest if rng.random() < 0.5 else 3) + 1, rank)
-    strides, dilation = rng.integers(1, 5, rank), rng.choice([1, 1, 2, 3], rank)
-    spans = dilation * (sizes - 1) + 1
-    low, high = rng.integers(0, spans), rng.integers(0, spans)
+def slides(draw, longest, symmetric):
+    """One pooled axis: its length, and its window's size, stride, padding and dilation."""
+    size = draw(st.integers(1, 3) | st.integers(1, longest))
+    stride, dilation = draw(st.integers(1, 4)), draw(st.sampled_from([1, 1, 2, 3]))
+    span = dilation * (size - 1) + 1
+    low = draw(st.integers(0, span - 1))
+    high = low if symmetric else draw(st.integers(0, span - 1))
     if symmetric:
-        high = low
-        shape[axes] = spans + strides * rng.integers(0, 4, rank) - 2 * low
-        shape[axes] += strides * np.maximum(0, -((shape[axes] - dilation) // strides))
+        length = span + stride * draw(st.integers(0, 3)) - 2 * low
+        length += stride * max(0, -((length - dilation) // stride))
     else:
-        shape[axes] = np.maximum(dilation, spans - low - high + rng.integers(0, longest + 2, rank))
+        length = max(dilation, span - low - high + draw(st.integers(0, longest + 1)))
+    return length, size, stride, (low, high), dilation
 
-    padding = list(zip(low.tolist(), high.tolist(), strict=True))
-    if not symmetric and rng.random() < 0.3:
-        padding = str(rng.choice(["SAME", "SAME_LOWER", "CAUSAL"]))
-    mask = rng.random(np.where(rng.random(len(shape)) < 0.7, shape, 1)) < 0.6
+
+@st.composite
+def cases(draw, symmetric=False):
+    """Hypothesis draws the geometry, so that it can shrink it. Only the values come from a seed."""
+    rank = draw(st.integers(1, 3))
+    along = [draw(slides({1: 40, 2: 6, 3: 3}[rank], symmetric)) for _ in range(rank)]
+    lengths, sizes, strides, padding, dilation = map(list, zip(*along, strict=True))
+    shape = np.array([0] * rank + draw(st.lists(st.integers(1, 2), max_size=2)))
+    order = draw(st.permutations(range(len(shape))))
+    shape[:rank] = lengths
+    shape = shape[np.argsort(order)]
+    if not symmetric:
+        padding = draw(st.sampled_from([padding] * 7 + ["SAME", "SAME_LOWER", "CAUSAL"]))
+    mask_shape = [draw(st.sampled_from([n, n, 1])) for n in shape] if draw(st.booleans()) else None
+
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     window = {
-        "window_shape": sizes.tolist(),
-        "strides": strides.tolist(),
+        "window_shape": sizes,
+        "strides": strides,
         "padding": padding,
-        "dilation": dilation.tolist(),
-        "ceil_mode": bool(rng.integers(2)),
-        "axes": axes.tolist(),
-        "mask": mask if rng.random() < 0.4 else None,
+        "dilation": dilation,
+        "ceil_mode": draw(st.booleans()),
+        "axes": order[:rank],
+        "mask": None if mask_shape is None else rng.random(mask_shape) < 0.6,
     }
     return Case(rng.integers(-2, 3, shape).astype(np.float32), window)
+
+
+def test_a_failing_case_shrinks_to_the_smallest():
+    case = find(
+        cases(),
+        lambda case: max(case.window["strides"]) > 2 and case.x.size > 3,
+        settings=settings(max_examples=500),
+    )
+    assert case.x.size == 4 and max(case.window["strides"]) == 3 and case.window["mask"] is None
 
 
 @pytest.mark.parametrize("name", ["max_pool", "min_pool", "avg_pool", "lp_pool"])
 @given(case=cases(), data=st.data())
 def test_each_rule_equals_the_reference_on_each_back_end(backend, name, case, data):
-    check_against_reference(name, case, data, eager_too=backend == "cpu")
+    check_against_reference(name, case, data)
 
 
 @pytest.mark.parametrize("name", ["median_pool", "gem_pool", "logsumexp_pool"])
 @given(case=cases(), data=st.data())
 def test_the_pools_built_on_those_rules_equal_the_reference(name, case, data):
-    check_against_reference(name, case, data, eager_too=True)
+    check_against_reference(name, case, data)
 
 
-def check_against_reference(name, case, data, *, eager_too):
+def check_against_reference(name, case, data):
     options = data.draw(OPTIONS[name]) | case.window
     dtype = data.draw(st.sampled_from(["float32", "float32", "bfloat16", "float16", "int8"]))
     x, pool, loops = (
@@ -115,8 +134,8 @@ def check_against_reference(name, case, data, *, eager_too):
         return pool(x), *value_and_gradient(pool, x)
 
     wanted = y, y, loops.grad(weights(y.shape), x, **options)
-    for run in [jax.jit(results)] + [results] * eager_too:
-        assert_pairs_close(run(x), wanted, **tolerance)
+    run = results if data.draw(st.booleans(), "eager") else jax.jit(results)
+    assert_pairs_close(run(x), wanted, **tolerance)
 
 
 @given(case=cases())
@@ -205,7 +224,8 @@ def test_any_arguments_work_or_raise_our_own_error(name, shape, data):
         lowered = pool.lower(np.ones(shape, np.float32))
     except (ValueError, TypeError) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        assert "jaxpool" in frame.filename and frame.line.startswith("raise"), error
+        assert Path(frame.filename).is_relative_to(Path(jaxpool.__file__).parent), error
+        assert frame.line.startswith("raise"), error
         assert str(error).startswith(("x", *ARGUMENTS[name])), error
     else:
         assert 0 not in lowered.compile().out_info.shape or 0 in shape
