@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs benchmark accelerators
+.PHONY: demo test examples lint docs benchmark accelerators
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_mnist.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --ignore tests/test_examples.py
+
+examples: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/test_examples.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import sys
 
@@ -13,6 +14,9 @@ from jaxpool._backends.tpu import TPU
 jax.config.update("jax_num_cpu_devices", 4)
 # So that convolutions and products on a GPU or TPU meet the same tolerances.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+# Tracing makes objects so fast that, by default, collecting them takes a good part of the run.
+gc.set_threshold(100_000, 50, 100)
 
 _SEEDED = {
     "derandomize": True,
