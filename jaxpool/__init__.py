@@ -6,7 +6,12 @@ NumPy loops in `jaxpool.reference`.
 
 from jaxpool import reference
 from jaxpool._inspect.check import check_gradient
+from jaxpool._inspect.compare import Comparison, compare_with_torch
 from jaxpool._inspect.hooks import backward_hook
+from jaxpool._inspect.program.report import GradientReport, gradient_report
+from jaxpool._inspect.program.rewrite import rewrite_gradients
+from jaxpool._inspect.program.sites import Site, find_sites
+from jaxpool._inspect.program.swap import swap_pools
 from jaxpool._inspect.saved import saved_for_backward
 from jaxpool._pools.adaptive import (
     adaptive_avg_pool,
@@ -25,6 +30,9 @@ from jaxpool._pools.smooth import gem_pool, logsumexp_pool, lp_pool
 from jaxpool._pools.unpool import max_unpool
 
 __all__ = [
+    "Comparison",
+    "GradientReport",
+    "Site",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "adaptive_max_pool_with_indices",
@@ -32,11 +40,14 @@ __all__ = [
     "backward_hook",
     "blur_pool",
     "check_gradient",
+    "compare_with_torch",
+    "find_sites",
     "fractional_max_pool",
     "gem_pool",
     "global_avg_pool",
     "global_gem_pool",
     "global_max_pool",
+    "gradient_report",
     "logsumexp_pool",
     "lp_pool",
     "max_pool",
@@ -47,5 +58,7 @@ __all__ = [
     "pool",
     "pool_mask",
     "reference",
+    "rewrite_gradients",
     "saved_for_backward",
+    "swap_pools",
 ]

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import inspect
 import os
@@ -26,7 +27,11 @@ def public_api():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value):
-                yield f"{path}{signature(value.__init__)}{signature(value.__call__)}"
+                # The other classes are results, which users read and do not build.
+                is_layer = "__call__" in dir(value)
+                methods = (value.__init__, value.__call__) if is_layer else ()
+                fields = "" if is_layer else [field.name for field in dataclasses.fields(value)]
+                yield f"{path}{''.join(str(signature(m)) for m in methods)}{fields}"
             elif callable(value):
                 yield f"{path}{signature(value)}{'.grad' * hasattr(value, 'grad')}"
 

@@ -51,7 +51,7 @@ class Probe:
         # `fn` itself has just run, and its own precision serves instead.
         with contextlib.suppress(Exception):
             program = jax.make_jaxpr(self._outputs)(x)
-            dtypes += float_dtypes(program.jaxpr)
+            dtypes += float_dtypes(program)
             self._wide = in_float64(program, x)
         self.coarsest = max(map(jnp.finfo, dtypes), key=lambda info: float(info.eps))
         self.value_eps = float(np.finfo(float).eps if self._wide else self.coarsest.eps)

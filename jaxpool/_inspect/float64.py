@@ -9,24 +9,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr
 
 from jaxpool._inspect.hooks import has_gradient
+from jaxpool._inspect.program import primitives
+from jaxpool._inspect.program.primitives import Equation, Program
 
-# These only call their program. Their derivative rules, if any, play no part in a value.
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 _DTYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type")
 
 
-def float_dtypes(jaxpr: Any) -> Iterator[np.dtype]:
-    """The dtype of every float that `jaxpr` computes."""
-    for eqn in jaxpr.eqns:
+def float_dtypes(program: Program) -> Iterator[np.dtype]:
+    """The dtype of every float that `program` computes."""
+    for eqn in primitives.jaxpr_of(program).eqns:
         yield from (var.aval.dtype for var in eqn.outvars if has_gradient(var.aval))
-        for inner in jaxprs_in_params(eqn.params):
-            yield from float_dtypes(inner)
+        for body in primitives.bodies(eqn):
+            yield from float_dtypes(body)
 
 
-def in_float64(program: ClosedJaxpr, x: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
+def in_float64(program: Program, x: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
     """`program` of one array like `x`. Raises if it cannot be widened, as a callback cannot."""
     with jax.enable_x64(True):
         compiled = jax.jit(lambda x: _run(program, [x])).lower(x.astype(float)).compile()
@@ -50,32 +50,21 @@ def _is_wide(value: Any) -> bool:
     return has_gradient(value) and value.dtype == _wide(value.dtype)
 
 
-def _run(program: Any, arguments: Sequence[Any]) -> list[Any]:
-    jaxpr = program.jaxpr if isinstance(program, ClosedJaxpr) else program
-    values = dict(zip(jaxpr.invars, arguments, strict=True))
-    values.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
-
-    def read(var: Any) -> Any:
-        dtype = getattr(var.aval, "dtype", None)
-        return np.asarray(var.val, dtype) if isinstance(var, Literal) else values[var]
-
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, _apply(eqn, list(map(read, eqn.invars))), strict=True))
-    return [read(var) for var in jaxpr.outvars]
+def _run(program: Program, operands: Sequence[Any]) -> list[Any]:
+    return primitives.run(program, operands, _apply)
 
 
-def _apply(eqn: Any, operands: list[Any]) -> list[Any]:
-    name, params = eqn.primitive.name, eqn.params
+def _apply(place: int, eqn: Equation, operands: list[Any]) -> list[Any]:
+    name, changed = eqn.primitive.name, {}
     is_widened = any(map(_is_wide, operands))
-    if is_widened and name in _CALLS:
-        return _run(params.get("jaxpr") or params["call_jaxpr"], operands)
+    if is_widened and primitives.only_calls(eqn):
+        return _run(primitives.bodies(eqn)[0], operands)
     if is_widened and name == "reduce_precision":
         return operands
     if is_widened:
         operands = list(map(_widened, operands))
-        params = {key: _widened_parameter(key, value) for key, value in params.items()}
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
-    results = results if eqn.primitive.multiple_results else [results]
+        changed = {key: _widened_parameter(key, value) for key, value in eqn.params.items()}
+    results = primitives.bind(eqn, operands, **changed)
     for result, var in zip(results, eqn.outvars, strict=True):
         is_narrow = is_widened and has_gradient(result) and not _is_wide(result)
         if is_narrow or jnp.shape(result) != var.aval.shape:
@@ -88,10 +77,10 @@ def _widened_parameter(key: str, value: Any) -> Any:
         return _wide(value)
     if key == "branches":
         return tuple(_widened_parameter("branch", branch) for branch in value)
-    if not isinstance(value, ClosedJaxpr | Jaxpr):
+    if not primitives.is_program(value):
         return value
     # The body of a loop, a branch or a reduction.
-    types: list[Any] = [var.aval for var in getattr(value, "jaxpr", value).invars]
+    types = [var.aval for var in primitives.jaxpr_of(value).invars]
     types = [t.update(dtype=_wide(t.dtype)) if has_gradient(t) else t for t in types]
     traced = jax.make_jaxpr(lambda *args: list(map(_widened, _run(value, args))))(*types)
     return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr

@@ -19,6 +19,11 @@ Call = Callable[[Any], Any]
 Intercept = Callable[[Path, Any, Call, Any], Any]
 Run = Callable[[Intercept], Any]
 
+FOR_FUNCTIONS = (
+    "For pools and activations that are called as functions, use jaxpool.gradient_report or "
+    "jaxpool.rewrite_gradients."
+)
+
 
 class LayerGradients(NamedTuple):
     """The gradients of a loss in one call's input and output; None for what is not a float."""
@@ -59,15 +64,16 @@ class Survey(NamedTuple):
         if not self.calls:
             raise ValueError(
                 "No selected layer was called. Call the model that is passed in, and, for anything "
-                "but jaxpool's layers, pass select=lambda path, layer: ..."
+                f"but jaxpool's layers, pass select=lambda path, layer: ... {FOR_FUNCTIONS}"
             )
 
 
 def out_of_reach(path: Path) -> ValueError:
     return ValueError(
         f"The layer at {path} runs inside a transform, such as jit, scan, vmap or remat, where it "
-        "cannot be reached. Move the transform outside this call, leave the layer out with "
-        "select, or wrap it in jaxpool.backward_hook."
+        "cannot be reached. Move the transform outside this call, or leave the layer out with "
+        "select. jaxpool.gradient_report and jaxpool.rewrite_gradients reach the pools and "
+        "activations inside transforms."
     )
 
 

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxpool._inspect.hooks import Hook, call_with_hook, check_callable, dry_run
 from jaxpool._inspect.models import (
+    FOR_FUNCTIONS,
     Intercept,
     LayerGradients,
     Path,
@@ -83,7 +84,8 @@ def _wrapped(
     """A model that shares its variables with `model`, with the selected layers wrapped."""
     if not isinstance(model, nnx.Module):
         raise TypeError(
-            f"model must be an nnx.Module, got {model!r}. For Linen, use jaxpool.linen."
+            f"model must be an nnx.Module, got {model!r}. For Linen, use jaxpool.linen. "
+            + FOR_FUNCTIONS
         )
     copy = nnx.merge(*nnx.split(model), copy=False)
     chosen: list[tuple[Path, Any]] = [
@@ -92,7 +94,7 @@ def _wrapped(
     if not chosen:
         raise ValueError(
             f"select chose no layer of this {type(model).__name__}. For anything but jaxpool's "
-            "layers, pass select=lambda path, layer: ..."
+            f"layers, pass select=lambda path, layer: ... {FOR_FUNCTIONS}"
         )
     for path, layer in chosen:
         wrappers = getattr(layer, "_jaxpool_wrappers", ())

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, Literal
 
+from jaxpool._inspect import tables
 from jaxpool._inspect.hooks import check_callable
 
 
@@ -39,8 +40,7 @@ class SavedReport:
         rows = [("shape", "dtype", "bytes", "source")]
         rows += [(str(e.shape), str(e.dtype), f"{e.nbytes:,}", e.source) for e in self.entries]
         rows += [("total", "", f"{self.nbytes:,}", "")]
-        a, b, c, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join(f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:>{c}}  {r[3]}".rstrip() for r in rows)
+        return tables.as_text(rows, "<<><")
 
 
 def _origin(jaxpr: Jaxpr, var: Any) -> Any:

@@ -5,11 +5,13 @@ from jax.typing import ArrayLike
 
 from jaxpool._pools.average import pool_mean
 from jaxpool._pools.extrema import pool_extrema
+from jaxpool._pools.marks import site
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, OutputShape, Ties
 from jaxpool._windows.window import Window
 
 
+@site
 def adaptive_avg_pool(
     x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None
 ) -> Array:
@@ -31,6 +33,7 @@ def adaptive_avg_pool(
     return pool_mean(Window.adaptive(x.shape, output_shape, axes), x, None)
 
 
+@site
 def adaptive_max_pool(
     x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None, ties: Ties = "split"
 ) -> Array:
@@ -44,6 +47,7 @@ def adaptive_max_pool(
     return pool_extrema(Window.adaptive(x.shape, output_shape, axes), x, None, ties).values
 
 
+@site
 def adaptive_max_pool_with_indices(
     x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None, ties: Ties = "first"
 ) -> tuple[Array, Array]:

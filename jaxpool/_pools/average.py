@@ -4,6 +4,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxpool._pools.marks import site
 from jaxpool._rules.mean import window_mean
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Padding
@@ -12,6 +13,7 @@ from jaxpool._windows.window import Window
 pool_mean = jax.jit(window_mean, static_argnames=("window", "with_padding", "divisor"))
 
 
+@site
 def avg_pool(
     x: ArrayLike,
     window_shape: Ints,

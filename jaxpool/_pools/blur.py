@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxpool._pools.marks import site
 from jaxpool._windows import arguments, dtypes
 from jaxpool._windows.arguments import Ints
 from jaxpool._windows.geometry import Slide
@@ -54,6 +55,7 @@ def _blur(window: Window, x: Array, mode: str) -> Array:
     return y.astype(dtypes.mean_dtype(x.dtype))
 
 
+@site
 def blur_pool(
     x: ArrayLike,
     window_shape: Ints,

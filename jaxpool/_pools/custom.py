@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxpool._pools.marks import site
 from jaxpool._rules.patches import window_patches
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Padding
@@ -17,6 +18,7 @@ Reducer = Callable[[Array, Array], Array]
 _patches = jax.jit(window_patches, static_argnames="window")
 
 
+@site
 def pool(
     x: ArrayLike,
     reducer: Reducer,

@@ -4,6 +4,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxpool._pools.marks import site
 from jaxpool._rules.max import Extremum, window_extremum
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Padding, Ties
@@ -28,6 +29,7 @@ def pool_extrema(
     return _extremum(window, x, mask, rule, largest=largest, with_indices=with_indices)
 
 
+@site
 def max_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -73,6 +75,7 @@ def max_pool(
     return pool_extrema(window, x, mask, ties).values
 
 
+@site
 def min_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -98,6 +101,7 @@ def min_pool(
     return pool_extrema(window, x, mask, ties, largest=False).values
 
 
+@site
 def max_pool_with_indices(
     x: ArrayLike,
     window_shape: Ints,

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpool._pools.extrema import pool_extrema
+from jaxpool._pools.marks import site
 from jaxpool._rules.indexed import take_along
 from jaxpool._rules.max import Extremum
 from jaxpool._windows import arguments
@@ -62,6 +63,7 @@ def pool_fractions(
     return result
 
 
+@site
 def fractional_max_pool(
     key: Array,
     x: ArrayLike,

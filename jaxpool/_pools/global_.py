@@ -5,6 +5,7 @@ from jax.typing import ArrayLike
 
 from jaxpool._pools.average import pool_mean
 from jaxpool._pools.extrema import pool_extrema
+from jaxpool._pools.marks import site
 from jaxpool._pools.smooth import pool_gem
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Ties
@@ -15,6 +16,7 @@ def _shaped(y: Array, window: Window, keepdims: bool) -> Array:
     return y if arguments.flag("keepdims", keepdims) else y.squeeze(window.axes)
 
 
+@site
 def global_avg_pool(
     x: ArrayLike, axes: Ints, *, mask: ArrayLike | None = None, keepdims: bool = False
 ) -> Array:
@@ -30,6 +32,7 @@ def global_avg_pool(
     return _shaped(pool_mean(window, x, arguments.checked_mask(mask, x.shape)), window, keepdims)
 
 
+@site
 def global_max_pool(
     x: ArrayLike,
     axes: Ints,
@@ -44,6 +47,7 @@ def global_max_pool(
     return _shaped(pool_extrema(window, x, mask, ties).values, window, keepdims)
 
 
+@site
 def global_gem_pool(
     x: ArrayLike,
     axes: Ints,

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxpool._pools.marks import site
 from jaxpool._rules.max import window_extremum
 from jaxpool._rules.patches import window_patches
 from jaxpool._windows import arguments, dtypes
@@ -37,6 +38,7 @@ def _median(window: Window, x: Array, mask: Array | None, ties: str) -> Array:
     return median.astype(dtypes.mean_dtype(x.dtype))
 
 
+@site
 def median_pool(
     x: ArrayLike,
     window_shape: Ints,

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxpool._pools.marks import site
 from jaxpool._rules.kernels import Exponential, Power, power
 from jaxpool._rules.max import window_extremum
 from jaxpool._rules.norm import Norm, window_norm
@@ -46,6 +47,7 @@ def pool_gem(window: Window, x: Array, mask: ArrayLike | None, p: ArrayLike, eps
     return _smooth(window, norm, x, arguments.checked_mask(mask, x.shape), exponent)
 
 
+@site
 def lp_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -80,6 +82,7 @@ def lp_pool(
     return _smooth(window, norm, x, arguments.checked_mask(mask, x.shape), exponent)
 
 
+@site
 def gem_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -108,6 +111,7 @@ def gem_pool(
     return pool_gem(window, x, mask, p, eps)
 
 
+@site
 def logsumexp_pool(
     x: ArrayLike,
     window_shape: Ints,

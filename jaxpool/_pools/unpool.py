@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxpool._pools.marks import site
 from jaxpool._rules.indexed import unpool
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, OutputShape
@@ -16,6 +17,7 @@ from jaxpool._windows.window import output_lengths
 _unpool = jax.jit(unpool, static_argnames=("axes", "lengths"))
 
 
+@site
 def max_unpool(
     y: ArrayLike, indices: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None
 ) -> Array:

@@ -65,6 +65,21 @@ def window_any(window: Window, mask: Array) -> Array:
     return _any(window, mask)[0]
 
 
+def window_ties(window: Window, x: Array, mask: Array | None, *, largest: bool) -> Array:
+    """Which windows have more than one winner."""
+    x = x.astype(dtypes.compare_dtype(x.dtype))
+    return _has_tie(window, *_find_winners(window, x, mask, largest=largest, ties="split")[1:])[0]
+
+
+def ties_in_search(primitive: Any, arrays: Sequence[Array], params: dict[str, Any]) -> Array | None:
+    """`window_ties` for an equation of a traced program, if it is this rule's search."""
+    if primitive not in (_extremum.primitive, _find_winners.primitive):
+        return None
+    call = params["call"]
+    x, mask = call.structure.unflatten(arrays)
+    return window_ties(call.window, x, mask, largest=dict(call.options)["largest"])
+
+
 def _value(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> tuple[Array, Any]:
     if static.with_indices:
         return _max_forward(static, operands, mask)[0]
@@ -183,6 +198,11 @@ def _tie_counts(backend: Backend, plan: Plan, bits: Sequence[Array], dtype: np.d
 
     counts = plan.forward(jnp.ones((), np.uint32), count)[plan.output]
     return jnp.maximum(counts, 1).astype(dtype)
+
+
+@Operation
+def _has_tie(backend: Backend, window: Window, *bits: Array) -> list[Array]:
+    return [_tie_counts(backend, plan_for(window), bits, np.dtype(np.uint32)) > 1]
 
 
 @Operation

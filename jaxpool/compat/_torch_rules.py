@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxpool._pools import adaptive, average, extrema, fractional, unpool
+from jaxpool._pools.marks import site
 from jaxpool._windows import arguments, dtypes
 from jaxpool._windows.window import Window
 from jaxpool.compat import _torch_arithmetic as arithmetic
@@ -79,6 +80,7 @@ def max_pool(
     return fn(x, *window, dilation=dilation, ceil_mode=ceil_mode, axes=axes, ties="first")
 
 
+@site
 def avg_pool(
     rank: int,
     input: Any,
@@ -117,6 +119,7 @@ def _check_fits_in_3d(x: Array, sizes: tuple[int, ...]) -> None:
         )
 
 
+@site
 def lp_pool(
     rank: int, input: Any, norm_type: Any, kernel_size: Any, stride: Any, ceil_mode: bool
 ) -> Array:
@@ -218,6 +221,7 @@ def max_unpool(
     return unpool.max_unpool(y, indices, lengths, axes=axes)
 
 
+@site
 def fractional_max_pool(
     rank: int,
     input: Any,

@@ -10,6 +10,8 @@ from jax import lax
 import jaxpool
 from jaxpool import backward_hook, check_gradient, max_pool
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 POOL = functools.partial(max_pool, window_shape=3, strides=1, axes=0)
 INPUTS = {
     "ties": tied(40),

@@ -19,6 +19,8 @@ from jax.sharding import PartitionSpec
 
 from jaxpool import backward_hook, max_pool, max_pool_with_indices
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 POOL = functools.partial(max_pool, window_shape=2, axes=-1)
 X, SCALES = normal((4, 6)), f32([1, 2, 3, 4])
 

@@ -16,6 +16,8 @@ import jaxpool.linen
 import jaxpool.nnx
 from jaxpool import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X = normal((3, 8, 2))
 BIAS = np.float32([0.5, -0.5])
 
@@ -122,9 +124,9 @@ def test_a_hook_rewrites_every_call(api, outer):
 
 @APIS
 def test_selecting_nothing_is_an_error(api):
-    with pytest.raises(ValueError, match="select"):
+    with pytest.raises(ValueError, match=r"select.*as functions.*gradient_report"):
         gradients(api, X, select=lambda path, layer: False)
-    with pytest.raises(ValueError, match="select"):
+    with pytest.raises(ValueError, match=r"select.*as functions.*rewrite_gradients"):
         hooked(api, print, select=lambda path, layer: False)(X)
 
 
@@ -207,7 +209,7 @@ def test_linen_layers_inside_a_transform_are_refused_even_if_it_is_cached(lift):
     jax.make_jaxpr(loss)()
     with pytest.raises(ValueError, match="runs inside a transform"):
         jaxpool.linen.layer_gradients(loss)
-    with pytest.raises(ValueError, match="runs inside a transform"):
+    with pytest.raises(ValueError, match=r"runs inside a transform.*rewrite_gradients"):
         jaxpool.linen.with_backward_hook(loss, lambda *_: None)()
 
 

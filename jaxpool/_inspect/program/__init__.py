@@ -1,0 +1,1 @@
+"""Finding, swapping, rewriting and reporting on the pools and activations of a traced program."""

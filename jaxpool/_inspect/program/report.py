@@ -1,0 +1,141 @@
+"""The values and gradients at every site of a loss."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import unmapped_aval
+
+from jaxpool._inspect.hooks import check_callable, has_gradient, zero_like_batch, zeros_of
+from jaxpool._inspect.program import primitives
+from jaxpool._inspect.program.calls import Traced, trace
+from jaxpool._inspect.program.replay import Replay, Select, as_it_was, check_chosen, check_reach
+from jaxpool._inspect.program.sites import Found, search
+from jaxpool._inspect.program.summary import GradientSummary, Row, summarize
+from jaxpool._inspect.program.ties import can_count_ties, tie_share
+from jaxpool._windows import arguments
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class GradientReport:
+    """What `gradient_report` returns. It is a pytree, and prints as its summary does.
+
+    Attributes:
+        loss: The loss.
+        aux: The second result of `loss_fn` under `has_aux`; otherwise `None`.
+        rows: One for each selected site, with `.site`, `.input`, `.output`, `.grad_input` and
+            `.grad_output`. The arrays have a leading axis for each `scan` around the site, and
+            are 0 where it was in a branch that was not taken.
+    """
+
+    loss: Array
+    aux: Any
+    rows: tuple[Row, ...]
+
+    def summary(self) -> GradientSummary:
+        """Only scalars, so that it can leave a jitted training step at little cost.
+
+        Returns:
+            A pytree that prints as a table. Each of its `.rows` has a `.site`, and:
+                `.grad_input_norm` and `.grad_output_norm`; `.zero_share`, of the inputs whose
+                gradient is 0; `.non_finite`, a count over both gradients; `.tie_share`, of the
+                windows of a max or min pool, or else `None`; and `.taken`, which is false in a
+                branch of `cond` that never ran.
+        """
+        return GradientSummary(tuple(map(summarize, self.rows)))
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+class _Record(NamedTuple):
+    """It goes to a site as zeros, of which the first two are added there, and comes back filled."""
+
+    input: Array
+    output: Array
+    taken: Array
+    tie_share: Array | None
+
+
+def gradient_report(
+    loss_fn: Callable[..., Any], *args: Any, select: Select | None = None, has_aux: bool = False
+) -> GradientReport:
+    """Run `loss_fn(*args)`, and keep the values and gradients at its pools and activations.
+
+    Args:
+        loss_fn: As `fn` in `swap_pools`. It returns one float.
+        select: `select(site)` chooses among the sites, each a `Site`. The default is all.
+        has_aux: Whether `loss_fn` returns a pair: the loss, and anything else.
+
+    Examples:
+        >>> def loss(x):
+        ...     return max_pool(jax.nn.relu(x), 2, axes=0).sum()
+        >>> relu, pool = gradient_report(loss, jnp.array([-1.0, -2.0, 3.0, 4.0])).rows
+        >>> pool.grad_input, relu.grad_input
+        (Array([0.5, 0.5, 0. , 1. ], dtype=float32), Array([0., 0., 0., 1.], dtype=float32))
+    """
+    check_callable(loss_fn=loss_fn, **({} if select is None else {"select": select}))
+    has_aux = arguments.flag("has_aux", has_aux)
+    traced = trace(loss_fn, args, {})
+    _check_result(traced, has_aux)
+    block = search(traced.program)
+    chosen = [found for found in block.everything if select is None or select(found.site)]
+    check_chosen("select", chosen, block.everything)
+    check_reach("select", chosen, barred=["while", "shard_map"])
+
+    zero = zero_like_batch(traced.program.consts)
+    zeros = {found.site.index: zeros_of(_record_type(found), zero) for found in chosen}
+
+    def loss(zeros: dict[int, _Record]) -> tuple[Array, Any]:
+        outputs, records = Replay(zeros, _record).outputs(traced, block, zeros)
+        result = traced.unflatten(outputs)[0]
+        return result[0] if has_aux else result, (outputs, records)
+
+    grads, (outputs, records) = jax.grad(loss, has_aux=True)(zeros)
+    result, rows = traced.finish(outputs), []
+    for found in chosen:
+        (x, y, taken, ties), grad = records[found.site.index], grads[found.site.index]
+        rows.append(Row(found.site, x, y, grad.input, grad.output, taken != 0, ties))
+    value, aux = result if has_aux else (result, None)
+    return GradientReport(value, aux, tuple(rows))
+
+
+def _check_result(traced: Traced, has_aux: bool) -> None:
+    result = traced.unflatten(traced.program.out_avals)[0]
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError(f"loss_fn must return a pair under has_aux=True, got {result}.")
+    loss = result[0] if has_aux else result
+    if (
+        not has_gradient(loss)
+        or loss.shape != ()
+        or jnp.issubdtype(loss.dtype, jnp.complexfloating)
+    ):
+        mend = "Pass has_aux=True." if is_pair and not has_aux else "Sum or average it."
+        raise TypeError(f"loss_fn must return one float, got {loss}. {mend}")
+
+
+def _record_type(found: Found) -> _Record:
+    scalar, eqn = jax.core.ShapedArray((), np.float32), found.eqn
+    ties = scalar if can_count_ties(found) else None
+    types: Any = [eqn.invars[found.operand].aval, eqn.outvars[0].aval, scalar, ties]
+    for length in map(primitives.scan_length, reversed(found.around)):
+        if length is not None:
+            types = [t and unmapped_aval(length, 0, t) for t in types]
+    return _Record(*types)
+
+
+def _record(found: Found, operands: list[Any], zeros: _Record) -> tuple[list[Any], _Record]:
+    x = operands[found.operand] = operands[found.operand] + zeros.input
+    y, *indices = as_it_was(found.eqn, operands)
+    ties = None if zeros.tie_share is None else zeros.tie_share + tie_share(found, operands)
+    y += zeros.output
+    return [y, *indices], _Record(x, y, zeros.taken + 1, ties)

@@ -1,0 +1,205 @@
+"""Finding the pools and activations in a traced program."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from jaxpool._inspect.hooks import check_callable
+from jaxpool._inspect.program import primitives, sources
+from jaxpool._inspect.program.calls import trace
+from jaxpool._inspect.program.primitives import Equation, Program
+from jaxpool._windows import dtypes
+
+ACTIVATIONS = frozenset(
+    """celu elu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6 selu
+    silu soft_sign softplus sparse_plus sparse_sigmoid squareplus""".split()  # noqa: SIM905
+)
+# Given one value everywhere, these give one value everywhere.
+_KEEPING_CONSTANT = frozenset(
+    """broadcast_in_dim convert_element_type copy pvary reshape reshard sharding_constraint squeeze
+    stop_gradient transpose""".split()  # noqa: SIM905
+)
+_OUR_FORWARD_PASSES = ("jaxpool_extremum", "jaxpool_find_winners", "jaxpool_scaled_norm")
+_BACKWARD_PASSES = ("select_and_scatter", "select_and_gather", "jaxpool_spread", "jaxpool_collect")
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A pool or an activation in a program.
+
+    Attributes:
+        index: Its place in program order, in which the body of a `scan` counts once. Only this
+            field is unique.
+        kind: `"max_pool"`, `"min_pool"` or `"sum_pool"` for a `lax.reduce_window`; otherwise the
+            name of jaxpool's function, or of JAX's activation.
+        is_jaxpool: Whether it is one of jaxpool's pools. Swapping changes this, and not `kind`.
+        path: JAX's name stack, where Linen puts the module's path.
+        source: `"file:line"` of the nearest caller outside JAX, Flax, Equinox, Keras and jaxpool.
+        input_shape: As the operation sees it, so with the axes of a `vmap` inside the program.
+        output_shape: Likewise.
+    """
+
+    index: int
+    kind: str
+    is_jaxpool: bool
+    path: str
+    source: str
+    input_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"site {self.index}, the {self.kind} at {self.source}"
+
+
+class Found(NamedTuple):
+    """A site, and where it lies."""
+
+    site: Site
+    eqn: Equation
+    # Which operand is the input.
+    operand: int
+    # The equations whose bodies hold it, outermost first.
+    around: tuple[Equation, ...]
+    # The traceback that its source comes from.
+    traceback: Any
+
+
+@dataclasses.dataclass
+class Block:
+    """A program, with the sites at each place in it, and the bodies there that hold sites."""
+
+    program: Program
+    sites: dict[int, Found] = dataclasses.field(default_factory=dict)
+    bodies: dict[int, list["Block"]] = dataclasses.field(default_factory=dict)
+    # All the sites in it, at any depth.
+    everything: list[Found] = dataclasses.field(default_factory=list)
+
+
+def find_sites(fn: Callable[..., Any], *args: Any) -> list[Site]:
+    """List the pools and activations in `fn(*args)`, in program order. Nothing is computed.
+
+    Args:
+        fn: Any function that can be traced, or an NNX module, whose state stays as it is.
+        args: Anything. A `jax.ShapeDtypeStruct` stands for an array.
+
+    Examples:
+        >>> def model(x):
+        ...     return max_pool(jax.nn.relu(x), 2, axes=0)
+        >>> [(site.kind, site.output_shape) for site in find_sites(model, jnp.ones(6))]
+        [('relu', (6,)), ('max_pool', (3,))]
+    """
+    check_callable(fn=fn)
+    return [found.site for found in search(trace(fn, args, {}).program).everything]
+
+
+def search(program: Program) -> Block:
+    return _Search().block(program, (), [])
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._count = 0
+        self._caller = source_info_util.current().traceback
+
+    def block(self, program: Program, around: tuple[Equation, ...], given: Sequence[bool]) -> Block:
+        """`given` says which of the program's arguments are constant."""
+        block, jaxpr = Block(program), primitives.jaxpr_of(program)
+        constants = {id(var) for var, flag in zip(jaxpr.invars, given, strict=False) if flag}
+        for place, eqn in enumerate(jaxpr.eqns):
+            is_constant = [
+                id(var) in constants or (isinstance(var, Literal) and np.ndim(var.val) == 0)
+                for var in eqn.invars
+            ]
+            if eqn.primitive.name in _KEEPING_CONSTANT and all(is_constant):
+                constants.update(map(id, eqn.outvars))
+            kind = _kind(eqn)
+            if kind is not None:
+                if _is_site(eqn, kind, is_constant):
+                    block.sites[place] = self._found(eqn, kind, around)
+                    block.everything.append(block.sites[place])
+            elif primitives.has_custom_rule(eqn):
+                _check_custom_rule(primitives.bodies(eqn)[0])
+            else:
+                _check_is_readable(eqn)
+                passed = is_constant if primitives.only_calls(eqn) else []
+                inner = [self.block(b, (*around, eqn), passed) for b in primitives.bodies(eqn)]
+                if sites := [found for body in inner for found in body.everything]:
+                    block.bodies[place] = inner
+                    block.everything += sites
+        return block
+
+    def _found(self, eqn: Equation, kind: str, around: tuple[Equation, ...]) -> Found:
+        chain = (*around, eqn)
+        if any(map(primitives.is_differentiated, chain)):
+            raise _already_differentiated()
+        tracebacks = [e.source_info.traceback for e in reversed(chain)]
+        traceback = next(filter(sources.line_in_trace, tracebacks), tracebacks[0])
+        is_ours = primitives.marked_kind(eqn) is not None
+        operand = len(eqn.invars) - 1 if is_ours else 0
+        site = Site(
+            self._count,
+            kind,
+            is_ours,
+            "/".join(filter(None, (str(e.source_info.name_stack) for e in chain))),
+            sources.line_in_trace(traceback) or sources.line_of_caller(self._caller),
+            eqn.invars[operand].aval.shape,
+            eqn.outvars[0].aval.shape,
+        )
+        self._count += 1
+        return Found(site, eqn, operand, around, traceback)
+
+
+def _kind(eqn: Equation) -> str | None:
+    if reduction := primitives.window_reduction(eqn):
+        return reduction.kind
+    name = primitives.jax_function(eqn)
+    return primitives.marked_kind(eqn) or (name if name in ACTIVATIONS else None)
+
+
+def _is_site(eqn: Equation, kind: str, is_constant: list[bool]) -> bool:
+    if sources.is_rehearsal(eqn.source_info.traceback):
+        return False
+    is_ours = primitives.marked_kind(eqn) is not None
+    # Flax and Keras count an average's divisor by pooling ones.
+    if kind == "sum_pool" and not is_ours and is_constant[0]:
+        return False
+    return dtypes.is_float(eqn.invars[-1 if is_ours else 0].aval.dtype)
+
+
+def _already_differentiated() -> ValueError:
+    return ValueError(
+        "fn has already been differentiated. Wrap the loss, not its gradient: write "
+        "jax.grad(swap_pools(loss)), not swap_pools(jax.grad(loss))."
+    )
+
+
+def _check_is_readable(eqn: Equation) -> None:
+    name = eqn.primitive.name
+    if name.startswith(_BACKWARD_PASSES):
+        raise _already_differentiated()
+    # A pool of masks is no site.
+    if (name.startswith("jaxpool_") and name != "jaxpool_any") or primitives.hides_a_pool(eqn):
+        raise ValueError(
+            "fn pools inside a program that was exported or made a jaxpr beforehand, where the "
+            "pool cannot be reached. Pass the Python function that it came from."
+        )
+
+
+def _equations(program: Program) -> Iterator[Equation]:
+    for eqn in primitives.jaxpr_of(program).eqns:
+        if primitives.marked_kind(eqn) is None:
+            yield eqn
+            for body in primitives.bodies(eqn):
+                yield from _equations(body)
+
+
+def _check_custom_rule(program: Program) -> None:
+    """What is inside a custom rule is no site. But an export is one, and so is a pool of ours that
+    was traced without its mark."""
+    for eqn in _equations(program):
+        if eqn.primitive.name in _OUR_FORWARD_PASSES or primitives.hides_a_pool(eqn):
+            _check_is_readable(eqn)

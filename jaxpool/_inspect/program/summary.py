@@ -1,0 +1,101 @@
+"""A gradient report's rows, and the few numbers that sum each up."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpool._inspect import tables
+from jaxpool._inspect.program.sites import Site
+from jaxpool._windows import arguments, dtypes
+
+_HEADINGS = ("#", "kind", "path", "source", "|grad in|", "|grad out|", "zero", "not finite", "ties")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Row:
+    site: Site = dataclasses.field(metadata={"static": True})
+    input: Array
+    output: Array
+    grad_input: Array
+    grad_output: Array
+    # These two have only the leading axes: one entry for each step of the scans around the site.
+    taken: Array
+    tie_share: Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SummaryRow:
+    site: Site = dataclasses.field(metadata={"static": True})
+    grad_input_norm: Array
+    grad_output_norm: Array
+    zero_share: Array
+    non_finite: Array
+    tie_share: Array | None
+    taken: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class GradientSummary:
+    rows: tuple[SummaryRow, ...]
+
+    def __repr__(self) -> str:
+        return tables.as_text([_HEADINGS, *map(_cells, self.rows)], "><<<>>>>>")
+
+    def _repr_html_(self) -> str:
+        return tables.as_html([_HEADINGS, *map(_cells, self.rows)])
+
+
+def summarize(row: Row) -> SummaryRow:
+    return SummaryRow(
+        row.site, *_numbers(row.grad_input, row.grad_output, row.taken, row.tie_share)
+    )
+
+
+@jax.jit
+def _numbers(grad_input: Array, grad_output: Array, taken: Array, tie_share: Array | None) -> Any:
+    def over_steps_taken(shares: Array) -> Array:
+        return jnp.where(taken, shares, 0).sum() / jnp.maximum(taken.sum(dtype=np.float32), 1)
+
+    own_axes = tuple(range(taken.ndim, grad_input.ndim))
+    zero_shares = (grad_input == 0).mean(own_axes, np.float32)
+    return (
+        _norm(grad_input),
+        _norm(grad_output),
+        over_steps_taken(zero_shares),
+        sum(jnp.sum(~jnp.isfinite(grad)) for grad in (grad_input, grad_output)),
+        None if tie_share is None else over_steps_taken(tie_share),
+        taken.any(),
+    )
+
+
+def _norm(grad: Array) -> Array:
+    """Scaled, because the squares of a vanishing or exploding gradient do not fit a float."""
+    sizes = jnp.abs(dtypes.widened(grad))
+    peak = sizes.max(initial=0)
+    scale = jnp.where((peak > 0) & jnp.isfinite(peak), jnp.sqrt(peak), 1)
+    return jnp.sqrt(jnp.square(sizes / scale / scale).sum()) * scale * scale
+
+
+def _cells(row: SummaryRow) -> list[str]:
+    site = row.site
+    place = [str(site.index), site.kind, site.path, os.path.basename(site.source)]
+    if _number(row.taken, "") == "False":
+        return [*place, "not taken", "", "", "", ""]
+    norms = (_number(norm, ".3g") for norm in (row.grad_input_norm, row.grad_output_norm))
+    ties = "" if row.tie_share is None else _number(row.tie_share, ".0%")
+    return [*place, *norms, _number(row.zero_share, ".0%"), _number(row.non_finite, ","), ties]
+
+
+def _number(value: Any, form: str) -> str:
+    """A value may also be traced, or have the axis of a `vmap`."""
+    if arguments.is_traced(value) or not hasattr(value, "ravel"):
+        return "?"
+    return " ".join(format(number, form) for number in np.ravel(value).tolist())

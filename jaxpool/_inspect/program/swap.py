@@ -1,0 +1,85 @@
+"""Giving another library's pools jaxpool's rules."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from jaxpool._inspect.hooks import check_callable
+from jaxpool._inspect.program import primitives
+from jaxpool._inspect.program.calls import trace, wrapping
+from jaxpool._inspect.program.replay import JitCache, Replay, Select, check_chosen, check_reach
+from jaxpool._inspect.program.sites import ACTIVATIONS, Found, search
+from jaxpool._pools.average import avg_pool
+from jaxpool._pools.extrema import max_pool, min_pool
+from jaxpool._pools.marks import marked
+from jaxpool._windows import arguments
+from jaxpool._windows.arguments import Ties
+from jaxpool._windows.window import Window
+
+
+def swap_pools(
+    fn: Callable[..., Any], *, ties: Ties = "first", select: Select | None = None
+) -> Callable[..., Any]:
+    """`fn`, with jaxpool's rules for every maximum, minimum and sum by `lax.reduce_window`.
+
+    Values stay the same, to rounding, and so do gradients on finite input with `ties="first"`.
+    jaxpool's own pools are left alone, as is a window that they refuse: one of only padding, say.
+
+    Args:
+        fn: A model or a loss from any library, not yet differentiated. It takes any arguments. It
+            and they may be NNX modules, whose state is updated as under `nnx.jit`.
+        ties: As in `max_pool`.
+        select: `select(site)` chooses among the pools, each a `Site`. The default is all.
+
+    Returns:
+        A function that is called as `fn` is. It raises `ValueError` if no pool is selected.
+
+    Examples:
+        >>> from flax import linen
+        >>> def loss(x):
+        ...     return linen.max_pool(x, (2,)).sum()
+        >>> jax.grad(swap_pools(loss, ties="split"))(jnp.ones((2, 1))).ravel()
+        Array([0.5, 0.5], dtype=float32)
+    """
+    check_callable(fn=fn, **({} if select is None else {"select": select}))
+    swapper = _Swapper(arguments.tie_rule(ties), select)
+    return wrapping(fn, swapper.call)
+
+
+def foreign_window(found: Found) -> dict[str, Any] | None:
+    """The window arguments of another library's pool, if jaxpool's pools take them."""
+    reduction = primitives.window_reduction(found.eqn)
+    if reduction is None or reduction.arguments is None:
+        return None
+    try:
+        Window.parse(found.site.input_shape, **reduction.arguments)
+    except (TypeError, ValueError):
+        return None
+    return reduction.arguments
+
+
+class _Swapper:
+    def __init__(self, ties: Any, select: Select | None) -> None:
+        self._select = select
+        self._cache: JitCache = weakref.WeakKeyDictionary()
+        self._pools: dict[str, Callable[..., Any]] = {
+            "max_pool": functools.partial(max_pool, ties=ties),
+            "min_pool": functools.partial(min_pool, ties=ties),
+            "sum_pool": functools.partial(avg_pool, divisor_override=1),
+        }
+
+    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        traced = trace(fn, args, kwargs)
+        block = search(traced.program)
+        pools = [found for found in block.everything if found.site.kind not in ACTIVATIONS]
+        chosen = [found for found in pools if self._select is None or self._select(found.site)]
+        swapped = list(filter(foreign_window, chosen))
+        check_chosen("select", chosen, pools)
+        check_reach("select", swapped)
+        replay = Replay({found.site.index for found in swapped}, self._swap, self._cache)
+        return traced.finish(replay.outputs(traced, block, {})[0])
+
+    def _swap(self, found: Found, operands: list[Any], _: None) -> tuple[list[Any], None]:
+        pool = functools.partial(self._pools[found.site.kind], **foreign_window(found) or {})
+        return [marked(found.site.kind, pool, operands[0])], None

@@ -1,0 +1,48 @@
+"""How each of jaxpool's pools shows as one operation to the tools that read programs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax import Array
+
+from jaxpool._windows import arguments
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+MARK = "jaxpool."
+# True while a program is traced to find its sites. This is part of the key of JAX's caches, so a
+# function that was traced before is traced again, with marks.
+marking = jax.make_user_context(False)
+
+
+def marked(kind: str, pool: Callable[[Array], Result], x: Array) -> Result:
+    """`pool(x)`. While marking, it is one `jit`, named for `kind`, whose last operand is `x`."""
+    if not marking.value:
+        return pool(x)
+
+    def run(x: Array) -> Result:
+        with marking(False):
+            return pool(x)
+
+    run.__name__ = MARK + kind
+    return jax.jit(run)(x)
+
+
+def site(pool: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Mark every call of `pool`, whose input is named `x`, `y` or `input`, with its name."""
+    signature = inspect.signature(pool)
+    name = next(name for name in signature.parameters if name in ("x", "y", "input"))
+
+    @functools.wraps(pool)
+    def call(*args: Any, **kwargs: Any) -> Result:
+        if not marking.value:
+            return pool(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        x = arguments.as_array(name, given.pop(name))
+        return marked(pool.__name__, lambda x: pool(**given, **{name: x}), x)  # type: ignore[arg-type, call-arg]
+
+    return call
