@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - semantics.md
+  - models.md
   - gradients.md
   - layouts.md
   - porting.md

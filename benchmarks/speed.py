@@ -177,20 +177,21 @@ class _VGG(linen.Module):
         for features in (32, 64, 128):
             for _ in range(2):
                 x = linen.relu(linen.Conv(features, (3, 3))(x))
-            x = self.pool(x, (2, 2), (2, 2))
+            x = self.pool(x)
         return linen.Dense(10)(x.reshape(len(x), -1))
 
 
-def _training_step(bench: Bench, pool: Callable[..., Any]) -> tuple[Any, tuple[Any, ...]]:
+def _training_step(
+    bench: Bench, pool: Callable[..., Any], *, swap: bool = False
+) -> tuple[Any, tuple[Any, ...]]:
     model, optimizer = _VGG(pool), optax.sgd(0.01, momentum=0.9)
+    apply = jaxpool.swap_pools(model.apply) if swap else model.apply
     x = bench.input((16, 64, 64, 3))
     labels = jnp.arange(len(x)) % 10
 
     def step(params: Any, state: Any, x: jax.Array) -> Any:
         def loss(params: Any) -> jax.Array:
-            return optax.softmax_cross_entropy_with_integer_labels(
-                model.apply(params, x), labels
-            ).mean()
+            return optax.softmax_cross_entropy_with_integer_labels(apply(params, x), labels).mean()
 
         updates, state = optimizer.update(jax.grad(loss)(params), state)
         return optax.apply_updates(params, updates), state
@@ -201,16 +202,20 @@ def _training_step(bench: Bench, pool: Callable[..., Any]) -> tuple[Any, tuple[A
 
 
 def training_step(bench: Bench) -> Iterator[Row]:
-    """A whole training step: six convolutions and three 2x2 max pools, on 16x64x64x3"""
-    steps = {
-        "ours": _training_step(bench, jaxpool.max_pool),
-        "Flax": _training_step(bench, linen.max_pool),
-    }
-    row = _against(
-        "VGG-style", bench.race({k: calling(step, *args) for k, (step, args) in steps.items()})
-    )
-    ours, theirs = (step.memory_analysis().temp_size_in_bytes / 1e6 for step, _ in steps.values())
-    yield row | {"temporary MB": ours, "Flax's temporary MB": theirs}
+    """A whole training step: six convolutions and three pools, on 16x64x64x3"""
+    for name, window in [("max", (2, 2, 0)), ("max", (3, 2, 1)), ("avg", (2, 2, 0))]:
+        ours, theirs = (bound(getattr(m, f"{name}_pool"), window) for m in (jaxpool, linen))
+        steps = {
+            "ours": _training_step(bench, ours),
+            "Flax": _training_step(bench, theirs),
+            "Flax, swapped": _training_step(bench, theirs, swap=True),
+        }
+        ms = bench.race({k: calling(step, *args) for k, (step, args) in steps.items()})
+        temporary = {k: step.memory_analysis().temp_size_in_bytes for k, (step, _) in steps.items()}
+        yield _against(f"{name}, {size_name((), window)}", ms) | {
+            "temporary MB": temporary["ours"] / 1e6,
+            "Flax's temporary MB": temporary["Flax"] / 1e6,
+        }
 
 
 def _against(case: str, ms: dict[str, float]) -> Row:

@@ -1,15 +1,16 @@
-"""Print the largest difference from torch, in value and gradient, for each pool.
+"""Compare each drop-in with torch, in value and gradient, and then show a faulty port.
 
-To check your own shapes, edit CASES. The exit status is 1 if any pool differs.
+To check your own shapes, edit CASES. The exit status is 1 if any drop-in differs.
 """
 
 import argparse
+import functools
 import sys
 from typing import Any
 
-import jax
 import numpy as np
 import torch
+from flax import linen
 
 import jaxpool.compat.torch
 
@@ -43,36 +44,27 @@ for rank, shape in enumerate([SIGNAL, IMAGE, VOLUME], 1):
         ]
 
 
-def difference(ours: jax.Array, theirs: torch.Tensor) -> float:
-    a, b = np.asarray(ours), theirs.detach().numpy()
-    if a.shape != b.shape:
-        return np.inf
-    is_same = (a == b) | (np.isnan(a) & np.isnan(b))
-    return float(np.abs(a[~is_same] - b[~is_same]).max(initial=0))
-
-
-def compare(name: str, shape: tuple[int, ...], arguments: dict[str, Any]) -> tuple[float, float]:
+def compare(name: str, shape: tuple[int, ...], arguments: dict[str, Any]) -> jaxpool.Comparison:
     # Few distinct values, so that there are ties.
     x = rng.integers(0, 8, shape).astype(np.float32) / 8
-    y, pullback = jax.vjp(lambda x: getattr(jaxpool.compat.torch, name)(x, **arguments), x)
-    cotangent = rng.random(y.shape, np.float32)
-
-    leaf = torch.tensor(x, requires_grad=True)
     tensors = {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
-    wanted = getattr(torch.nn.functional, name)(leaf, **tensors)
-    wanted.backward(torch.tensor(cotangent))
-    return difference(y, wanted), difference(pullback(cotangent)[0], leaf.grad)
+    theirs = functools.partial(getattr(torch.nn.functional, name), **tensors)
+    ours = functools.partial(getattr(jaxpool.compat.torch, name), **arguments)
+    return jaxpool.compare_with_torch(theirs, ours, x, rtol=0, atol=tolerance)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tolerance", type=float, default=1e-5)
 tolerance = parser.parse_args().tolerance
 
-print(f"{'pool':24}{'value':>10}{'gradient':>10}")
 mismatches = 0
 for case in CASES:
-    value, gradient = compare(*case)
-    is_close = value <= tolerance and gradient <= tolerance
-    mismatches += not is_close
-    print(f"{case[0]:24}{value:10.1e}{gradient:10.1e}{'' if is_close else '  MISMATCH'}")
+    comparison = compare(*case)
+    mismatches += not comparison
+    print(f"{case[0]:24}{'agrees' if comparison else f'MISMATCH, {comparison}'}")
+
+print("\nA port of MaxPool2d(2) that forgets that Flax strides by 1:")
+port = functools.partial(linen.max_pool, window_shape=(2, 2))
+images = rng.random(IMAGE, np.float32)
+print(jaxpool.compare_with_torch(torch.nn.MaxPool2d(2), port, images, channels_last=True))
 sys.exit(1 if mismatches else 0)

@@ -14,12 +14,11 @@ from flax import nnx
 from jax import Array
 from matplotlib.figure import Figure
 
-import jaxpool.nnx
+import jaxpool
 
 
-class ReLU(nnx.Module):
-    def __call__(self, x: Array) -> Array:
-        return nnx.relu(x)
+def pool(x: Array) -> Array:
+    return nnx.max_pool(x, (3, 3), (2, 2), "SAME")
 
 
 class Net(nnx.Module):
@@ -27,12 +26,10 @@ class Net(nnx.Module):
         self.first = nnx.Conv(1, 8, (5, 5), rngs=rngs)
         self.second = nnx.Conv(8, 16, (3, 3), rngs=rngs)
         self.head = nnx.Linear(7 * 7 * 16, 10, rngs=rngs)
-        # Each of these is called twice, and the windows overlap.
-        self.relu, self.pool = ReLU(), jaxpool.nnx.MaxPool((3, 3), 2, 1)
 
     def __call__(self, x: Array) -> Array:
         for conv in (self.first, self.second):
-            x = self.pool(self.relu(conv(x)))
+            x = pool(nnx.relu(conv(x)))
         return self.head(x.reshape(len(x), -1))
 
 
@@ -48,7 +45,7 @@ def relu_hook(grad_input: Array, grad_output: Array, x: Array) -> Array:
 
 def pool_hook(grad_input: Array, grad_output: Array, x: Array) -> Array:
     """A rise goes to the image's winners; a fall to the baseline's, which lost in the image."""
-    pooled, route = jax.vjp(model.pool, x)
+    pooled, route = jax.vjp(pool, x)
     change = jnp.subtract(*jnp.split(pooled, 2))
     rise_and_fall = jnp.concatenate([jnp.maximum(change, 0), jnp.minimum(change, 0)])
     (routed,) = route(jnp.concatenate([jnp.split(grad_output, 2)[0]] * 2) * rise_and_fall)
@@ -62,8 +59,8 @@ output = parser.parse_args().output
 jax.config.update("jax_default_matmul_precision", "highest")
 model, (training, held_out) = Net(nnx.Rngs(0)), digits.load()
 digits.train(model, training, epochs=2)
-hooked = jaxpool.nnx.with_backward_hook(model, pool_hook)
-hooked = jaxpool.nnx.with_backward_hook(hooked, relu_hook, select=lambda _, m: isinstance(m, ReLU))
+hooks = {"relu": relu_hook, "max_pool": pool_hook}
+hooked = jaxpool.rewrite_gradients(model, lambda site: hooks[site.kind])
 
 images, labels = (part[:8] for part in held_out)
 baselines = np.broadcast_to(training[0].mean(0), images.shape)

@@ -16,6 +16,8 @@ from helpers import assert_close, normal
 
 import jaxpool
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [info.name for info in pkgutil.walk_packages(jaxpool.__path__, "jaxpool.")]
@@ -56,6 +58,8 @@ def test_sessions_in_a_page(page):
     others = [kind for kind, _ in blocks(page) if kind != "pycon"]
     assert others == (["sh", "python"] if page.name == "README.md" else [])
     text = "\n".join(code for kind, code in blocks(page) if kind == "pycon")
+    # A report names the file that a model is in, and these examples are in none.
+    text = re.sub(r"(?<=source) +|model\.py:\d+ +", "...", text)
     test = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     assert run_doctests([test]) == page.read_text().count(">>> ")
 

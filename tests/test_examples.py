@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
+from helpers import assert_close, normal
 
 ROOT = Path(__file__).parents[1]
 
@@ -59,6 +62,46 @@ def test_deeplift_attributions_sum_to_the_change_in_output(tmp_path):
     assert (tmp_path / "deeplift.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_swap_pools():
+    output = finish(start("swap_pools"))
+    before, after = numbers("loss#, step# ms, saved# MB", output)
+    assert before[0] == after[0] and after[2] < before[2]
+
+
+def test_attribution_draws_its_maps(tmp_path):
+    finish(start("attribution", "--output", tmp_path / "maps.png"))
+    assert (tmp_path / "maps.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_attributions_equal_those_of_torch_hooks(torch, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = runpy.run_path(ROOT / "examples" / "attribution.py")
+    model, images, labels = example["Net"](nnx.Rngs(0)), normal((3, 28, 28, 1)), np.arange(3)
+
+    def tensor(variable, *order):
+        return torch.tensor(np.asarray(variable[...])).permute(*order)
+
+    def by_torch(relu):
+        leaf = x = tensor(images, 0, 3, 1, 2).requires_grad_()
+        for conv in (model.first, model.second):
+            weights = tensor(conv.kernel, 3, 2, 0, 1), tensor(conv.bias, 0)
+            features = relu(torch.conv2d(x, *weights, padding="same"))
+            x = torch.max_pool2d(features, 2)
+        logits = x.permute(0, 2, 3, 1).flatten(1) @ tensor(model.head.kernel, 0, 1)
+        return features, *torch.autograd.grad(logits[range(3), labels].sum(), [leaf, features])
+
+    guided = torch.nn.ReLU()
+    guided.register_full_backward_hook(lambda _, grads, __: (grads[0].clamp(min=0),))
+    wanted = by_torch(guided)[1].permute(0, 2, 3, 1)
+    assert wanted.abs().max() > 1e-3
+    assert_close(example["guided_backpropagation"](model, images, labels), wanted)
+
+    features, _, grad = by_torch(torch.nn.ReLU())
+    wanted = (features * grad.mean((2, 3), keepdim=True)).sum(1).relu().detach()
+    assert wanted.max() > 1e-4
+    assert_close(example["grad_cam"](model, images, labels), wanted, atol=1e-7)
+
+
 def test_custom_pool():
     output = finish(start("custom_pool"))
     assert "broken: The gradient is zero everywhere" in output
@@ -73,7 +116,8 @@ def test_saved_memory(torch):
 
 
 def test_compare_with_torch_passes_and_can_fail(torch):
-    assert len(numbers(r"\dd# #", finish(start("compare_with_torch")))) == 20
+    output = finish(start("compare_with_torch"))
+    assert output.count(" agrees\n") == 20 and "shape: " in output
     assert "MISMATCH" in finish(start("compare_with_torch", "--tolerance", 1e-12), status=1)
 
 
