@@ -1,6 +1,9 @@
+import contextlib
 import gc
 import importlib.util
+import os
 import sys
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -14,6 +17,14 @@ from jaxpool._backends.tpu import TPU
 jax.config.update("jax_num_cpu_devices", 4)
 # So that convolutions and products on a GPU or TPU meet the same tolerances.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+# Most of the time goes into compiling. Workers, subprocesses and later runs share what is compiled.
+_CACHE = os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache")
+)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", _CACHE)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 # Tracing makes objects so fast that, by default, collecting them takes a good part of the run.
 gc.set_threshold(100_000, 50, 100)
@@ -51,17 +62,30 @@ def _release_executables():
     jax.clear_caches()
 
 
+@contextlib.contextmanager
+def _without_llvms_optimiser():
+    """On a CPU. XLA's own passes all still run."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="module")
+def quick_compiler():
+    """For tests of what is traced, not of the machine code. It compiles in a third less time."""
+    with _without_llvms_optimiser():
+        yield
+
+
 @pytest.fixture(params=["cpu", "portable", "tpu"])
 def backend(request, monkeypatch):
     """Compile every pool with one back end, whatever the device."""
     chosen = {"cpu": CPU, "portable": PORTABLE, "tpu": TPU}[request.param]
     monkeypatch.setattr(seam, "backend_for", lambda platform, devices: chosen)
-    # LLVM's x86 optimiser never sees the other back ends in use, and it miscompiles one of the
-    # TPU's loops at a length of 5 with 2 channels. XLA's own passes all still run.
-    is_foreign = request.param != "cpu" and jax.default_backend() == "cpu"
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", before or is_foreign)
     jax.clear_caches()
-    yield request.param
-    jax.config.update("jax_disable_most_optimizations", before)
+    # LLVM's x86 optimiser never sees the other back ends in use, and it miscompiles one of the
+    # TPU's loops at a length of 5 with 2 channels.
+    with contextlib.nullcontext() if request.param == "cpu" else _without_llvms_optimiser():
+        yield request.param
     jax.clear_caches()

@@ -20,6 +20,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxpool
 from jaxpool import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X = tied((4, 8, 8, 4))
 POOLS = EVERY | ONE_WINDOW
 BATCH, CHANNELS = PartitionSpec("d"), PartitionSpec(None, None, None, "d")

@@ -14,6 +14,8 @@ import jaxpool.linen
 import jaxpool.nnx
 from jaxpool import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X, MASK = tied((2, 6, 6, 3)), tied((2, 6, 6, 1), 1) >= 0
 WINDOW = ([3, 2], np.array([2, 1]), [[1, 0], 1])
 LAYERS = {

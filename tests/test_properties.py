@@ -17,7 +17,7 @@ from helpers import (
     value_and_gradient,
     weights,
 )
-from hypothesis import assume, find, given, settings
+from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 import jaxpool
@@ -141,10 +141,10 @@ def check_against_reference(name, case, data):
 @given(case=cases())
 def test_indices_and_masks_equal_the_reference(backend, case):
     wanted = reference.max_pool_with_indices(case.x, **case.window)
-    assert_equal(case.pool("max_pool_with_indices")(case.x), wanted)
+    assert_equal(jax.jit(case.pool("max_pool_with_indices"))(case.x), wanted)
     mask = case.window.pop("mask")
-    assume(mask is not None)
-    assert_equal(case.pool("pool_mask")(np.broadcast_to(mask, case.x.shape)), wanted[1] >= 0)
+    mask = np.broadcast_to(True if mask is None else mask, case.x.shape)
+    assert_equal(case.pool("pool_mask")(mask), wanted[1] >= 0)
 
 
 @given(cases(), TIES)

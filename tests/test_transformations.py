@@ -27,6 +27,8 @@ from jax.experimental import checkify
 
 import jaxpool
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X = tied((2, 8, 8, 1))
 ORDERS = list(itertools.product([jax.jacfwd, jax.jacrev], repeat=2))
 

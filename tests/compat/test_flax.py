@@ -19,6 +19,8 @@ from jax import lax
 
 import jaxpool.compat.flax as front
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 CALLS = [
     ((2, 9, 3), ((3,),)),
     ((9, 3), ((2,), (2,), "SAME")),

@@ -11,6 +11,8 @@ from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal,
 
 import jaxpool.compat.torch as front
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 CASES = int(os.environ.get("JAXPOOL_TORCH_CASES", "30"))
 FAMILIES = [
     "max_pool",

@@ -9,6 +9,8 @@ from helpers import assert_close, assert_pairs_close, normal, tied, weights
 import jaxpool.nnx
 from jaxpool.compat import torch_nn
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 # By position, and with neighbours that differ, so that a wrong order shows.
 ARGUMENTS = {
     "AdaptiveAvgPool": [[4]],
