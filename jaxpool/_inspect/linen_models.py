@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 from flax import linen
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxpool._inspect.hooks import Hook, call_with_hook, check_callable
 from jaxpool._inspect.models import (
@@ -21,6 +20,7 @@ from jaxpool._inspect.models import (
     split_input,
     survey,
 )
+from jaxpool._inspect.program.primitives import Program, bodies, jaxpr_of
 
 # A cached trace runs no Python, and so hides the layers in it. This is part of jit's cache key: it
 # gives surveys traces of their own, in which each layer has left a `_Mark`.
@@ -44,11 +44,11 @@ def _marked(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
         return proceed(*args, **kwargs)
 
 
-def _marked_layers(jaxpr: Jaxpr) -> Iterator[linen.Module]:
-    for eqn in jaxpr.eqns:
+def _marked_layers(program: Program) -> Iterator[linen.Module]:
+    for eqn in jaxpr_of(program).eqns:
         names = (entry.name for entry in eqn.source_info.name_stack.stack)
         yield from (name.layer for name in names if isinstance(name, _Mark))
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in bodies(eqn):
             yield from _marked_layers(inner)
 
 
@@ -60,8 +60,8 @@ def _survey(fn: Callable[[], Any], select: Select) -> Survey:
             return survey(run)
     with _surveying(True), linen.intercept_methods(_marked):
         surveyed = survey(run)
-    inner = (j for eqn in surveyed.program.eqns for j in jaxprs_in_params(eqn.params))
-    for layer in {id(m): m for jaxpr in inner for m in _marked_layers(jaxpr)}.values():
+    inner = (body for eqn in surveyed.program.eqns for body in bodies(eqn))
+    for layer in {id(m): m for body in inner for m in _marked_layers(body)}.values():
         if select(layer.path, layer):
             raise out_of_reach(layer.path)
     return surveyed

@@ -76,7 +76,6 @@ def test_a_true_norm_differs_from_torchs_on_negative_input_only(torch):
 
     port, x = ours("lp_pool", 2, p=1), np.abs(X) + 1
     assert compare_with_torch(theirs, port, x)
-    x[0, 0, 0, 0] = -3
     assert compare_with_torch(theirs, port, -x).cause == "values"
     assert compare_with_torch(theirs, port, normal(X.shape)).cause == "values"
 
