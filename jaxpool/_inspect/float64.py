@@ -20,10 +20,8 @@ _DTYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type")
 
 def float_dtypes(program: Program) -> Iterator[np.dtype]:
     """The dtype of every float that `program` computes."""
-    for eqn in primitives.jaxpr_of(program).eqns:
+    for eqn in primitives.equations(program):
         yield from (var.aval.dtype for var in eqn.outvars if has_gradient(var.aval))
-        for body in primitives.bodies(eqn):
-            yield from float_dtypes(body)
 
 
 def in_float64(program: Program, x: np.ndarray) -> Callable[[np.ndarray], list[Any]]:

@@ -20,7 +20,7 @@ from jaxpool._inspect.models import (
     split_input,
     survey,
 )
-from jaxpool._inspect.program.primitives import Program, bodies, jaxpr_of
+from jaxpool._inspect.program.primitives import Program, bodies, equations
 
 # A cached trace runs no Python, and so hides the layers in it. This is part of jit's cache key: it
 # gives surveys traces of their own, in which each layer has left a `_Mark`.
@@ -45,11 +45,9 @@ def _marked(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
 
 
 def _marked_layers(program: Program) -> Iterator[linen.Module]:
-    for eqn in jaxpr_of(program).eqns:
+    for eqn in equations(program):
         names = (entry.name for entry in eqn.source_info.name_stack.stack)
         yield from (name.layer for name in names if isinstance(name, _Mark))
-        for inner in bodies(eqn):
-            yield from _marked_layers(inner)
 
 
 def _survey(fn: Callable[[], Any], select: Select) -> Survey:

@@ -31,14 +31,7 @@ class Exponent:
             value.dtype, jnp.integer
         ):
             raise TypeError(f"{name} must be a real number or an array of them, got {p!r}.")
-        fits = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-        if value.ndim > len(fits) or any(
-            m not in (1, n) for m, n in zip(value.shape[::-1], fits[::-1], strict=False)
-        ):
-            raise ValueError(
-                f"{name} of shape {value.shape} must broadcast to {fits}: the shape of the input, "
-                "with length 1 on the pooled axes."
-            )
+        check_broadcasts(name, value.shape, shape, axes)
         if is_traced:
             return cls(value, True)
 
@@ -53,6 +46,19 @@ class Exponent:
             False,
             bool(np.isinf(single).any()),
             small_power,
+        )
+
+
+def check_broadcasts(
+    name: str, given: tuple[int, ...], shape: tuple[int, ...], axes: tuple[int, ...]
+) -> None:
+    """An exponent of shape `given` must be the same throughout each window."""
+    fits = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    lengths = zip(given[::-1], fits[::-1], strict=False)
+    if len(given) > len(fits) or any(m not in (1, n) for m, n in lengths):
+        raise ValueError(
+            f"{name} of shape {given} must broadcast to {fits}: the shape of the input, with "
+            "length 1 on the pooled axes."
         )
 
 

@@ -12,6 +12,7 @@ from jax import Array
 from jaxpool._pools import adaptive, average, extrema, fractional, unpool
 from jaxpool._pools.marks import site
 from jaxpool._windows import arguments, dtypes
+from jaxpool._windows.exponent import check_broadcasts
 from jaxpool._windows.window import Window
 from jaxpool.compat import _torch_arithmetic as arithmetic
 
@@ -132,7 +133,7 @@ def lp_pool(
     if not math.isinf(p):
         _check_fits_in_3d(x, sizes)
     if is_array:
-        return arithmetic.signed_norm_by_array(window, x, _exponents(norm_type, x, rank))
+        return arithmetic.signed_norm_by_array(window, x, _exponents(norm_type, x, axes))
     if p == 0 or math.isnan(p):
         raise ValueError(f"norm_type must be a number other than 0, got {p}.")
     if not (jnp.issubdtype(x.dtype, jnp.integer) and isinstance(norm_type, numbers.Integral)):
@@ -142,15 +143,9 @@ def lp_pool(
     return arithmetic.integer_norm(window, x, int(p))
 
 
-def _exponents(norm_type: Any, x: Array, rank: int) -> Array:
+def _exponents(norm_type: Any, x: Array, axes: tuple[int, ...]) -> Array:
     p = arguments.real_array("norm_type", norm_type)
-    fits = (*x.shape[:-rank], *(1,) * rank)
-    lengths = zip(p.shape[::-1], fits[::-1], strict=False)
-    if p.ndim > x.ndim or any(m not in (1, n) for m, n in lengths):
-        raise ValueError(
-            f"norm_type of shape {p.shape} must broadcast to {fits}: the shape of the input, with "
-            "length 1 on the pooled axes."
-        )
+    check_broadcasts("norm_type", p.shape, x.shape, axes)
     if not arguments.holds_tracer(norm_type) and not np.all(np.abs(np.asarray(norm_type)) > 0):
         raise ValueError(f"norm_type must hold numbers other than 0, got {norm_type!r}.")
     return p

@@ -112,6 +112,17 @@ def bodies(eqn: Equation) -> list[Program]:
     return list(_programs_in(list(eqn.params.values())))
 
 
+def equations(
+    program: Program, skip: Callable[[Equation], Any] = lambda eqn: False
+) -> Iterator[Equation]:
+    """Every equation at any depth, but for those to `skip` and what is inside them."""
+    for eqn in jaxpr_of(program).eqns:
+        if not skip(eqn):
+            yield eqn
+            for body in bodies(eqn):
+                yield from equations(body, skip)
+
+
 def is_program(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 

@@ -86,7 +86,8 @@ class Replay:
                     if index not in self._chosen:
                         return as_it_was(eqn, operands)
                     results, entry = self._at_site(found, operands, extras.get(index))
-                extras.update({index: entry} if index in extras else {})
+                if index in extras:
+                    extras[index] = entry
                 return results
 
             bodies = block.bodies.get(place, [])

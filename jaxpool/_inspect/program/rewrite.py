@@ -46,7 +46,8 @@ def _call_with_hooks(
             raise TypeError(
                 f"hook_for must return a function or None, got {hook!r} for {found.site}."
             )
-        hooks.update({} if hook is None else {found.site.index: hook})
+        if hook is not None:
+            hooks[found.site.index] = hook
     chosen = [block.everything[index] for index in hooks]
     check_chosen("hook_for", chosen, block.everything)
     # A while loop has no reverse mode.

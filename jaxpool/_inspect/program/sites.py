@@ -1,7 +1,7 @@
 """Finding the pools and activations in a traced program."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -138,12 +138,11 @@ class _Search:
             raise _already_differentiated()
         tracebacks = [e.source_info.traceback for e in reversed(chain)]
         traceback = next(filter(sources.line_in_trace, tracebacks), tracebacks[0])
-        is_ours = primitives.marked_kind(eqn) is not None
-        operand = len(eqn.invars) - 1 if is_ours else 0
+        operand = _input_operand(eqn)
         site = Site(
             self._count,
             kind,
-            is_ours,
+            primitives.marked_kind(eqn) is not None,
             "/".join(filter(None, (str(e.source_info.name_stack) for e in chain))),
             sources.line_in_trace(traceback) or sources.line_of_caller(self._caller),
             eqn.invars[operand].aval.shape,
@@ -160,6 +159,10 @@ def _kind(eqn: Equation) -> str | None:
     return primitives.marked_kind(eqn) or (name if name in ACTIVATIONS else None)
 
 
+def _input_operand(eqn: Equation) -> int:
+    return 0 if primitives.marked_kind(eqn) is None else len(eqn.invars) - 1
+
+
 def _is_site(eqn: Equation, kind: str, is_constant: list[bool]) -> bool:
     if sources.is_rehearsal(eqn.source_info.traceback):
         return False
@@ -167,7 +170,7 @@ def _is_site(eqn: Equation, kind: str, is_constant: list[bool]) -> bool:
     # Flax and Keras count an average's divisor by pooling ones.
     if kind == "sum_pool" and not is_ours and is_constant[0]:
         return False
-    return dtypes.is_float(eqn.invars[-1 if is_ours else 0].aval.dtype)
+    return dtypes.is_float(eqn.invars[_input_operand(eqn)].aval.dtype)
 
 
 def _already_differentiated() -> ValueError:
@@ -189,17 +192,9 @@ def _check_is_readable(eqn: Equation) -> None:
         )
 
 
-def _equations(program: Program) -> Iterator[Equation]:
-    for eqn in primitives.jaxpr_of(program).eqns:
-        if primitives.marked_kind(eqn) is None:
-            yield eqn
-            for body in primitives.bodies(eqn):
-                yield from _equations(body)
-
-
 def _check_custom_rule(program: Program) -> None:
     """What is inside a custom rule is no site. But an export is one, and so is a pool of ours that
     was traced without its mark."""
-    for eqn in _equations(program):
+    for eqn in primitives.equations(program, skip=primitives.marked_kind):
         if eqn.primitive.name in _OUR_FORWARD_PASSES or primitives.hides_a_pool(eqn):
             _check_is_readable(eqn)
