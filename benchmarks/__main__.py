@@ -23,7 +23,7 @@ def main() -> None:
     import flax
     import jax
 
-    from benchmarks import growth, measure, report, speed, torch_peer
+    from benchmarks import growth, irregular, measure, report, speed, torch_peer
 
     suites = {
         "max": speed.max_pooling,
@@ -33,6 +33,9 @@ def main() -> None:
         "lp": speed.lp_pooling,
         "forward": speed.forward_alone,
         "layouts": speed.other_layouts,
+        "segments": irregular.segment_pooling,
+        "weights": irregular.weighted_pooling,
+        "borders": irregular.periodic_borders,
         "step": speed.training_step,
         "growth": growth.growth,
         "windows": growth.large_windows,

@@ -23,3 +23,22 @@ def global_gem(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 def lp(window: tuple[int, int, int], p: float) -> Pool:
     average = bound(linen.avg_pool, window)
     return lambda x: (average(jnp.abs(x) ** p) * window[0] ** 2) ** (1 / p)
+
+
+def segment_mean(x: jax.Array, ids: jax.Array, num_segments: int) -> jax.Array:
+    sizes = jax.ops.segment_sum(jnp.ones_like(x[:, :1]), ids, num_segments)
+    return jax.ops.segment_sum(x, ids, num_segments) / jnp.maximum(sizes, 1)
+
+
+def weighted_mean(
+    x: jax.Array, axes: tuple[int, ...], weights: jax.Array | None, keepdims: bool = False
+) -> jax.Array:
+    if weights is None:
+        return x.mean(axes, keepdims=keepdims)
+    return (weights * x).sum(axes, keepdims=keepdims) / weights.sum(axes, keepdims=keepdims)
+
+
+def statistics(x: jax.Array, axes: tuple[int, ...], weights: jax.Array | None) -> jax.Array:
+    mean = weighted_mean(x, axes, weights, keepdims=True)
+    variance = weighted_mean((x - mean) ** 2, axes, weights)
+    return jnp.stack([mean.squeeze(axes), jnp.sqrt(variance + 1e-5)])

@@ -22,28 +22,28 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def compile_both(pool: Callable[..., Any], x: Any) -> Any:
-    """Forward plus backward, as one program of `x` and the cotangent. Indices are kept too."""
+def compile_both(pool: Callable[..., Any], x: Any, *fixed: jax.Array) -> Any:
+    """Forward plus backward, as one program of `x`, the cotangent and `fixed`. Indices are kept."""
 
-    def split(x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-        y, *indices = jax.tree.leaves(pool(x))
+    def split(x: Any, *fixed: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        y, *indices = jax.tree.leaves(pool(x, *fixed))
         return y, indices
 
-    def both(x: jax.Array, cotangent: jax.Array) -> Any:
-        y, pullback, indices = jax.vjp(split, x, has_aux=True)
+    def both(x: Any, cotangent: jax.Array, *fixed: jax.Array) -> Any:
+        y, pullback, indices = jax.vjp(lambda x: split(x, *fixed), x, has_aux=True)
         return y, indices, pullback(cotangent)
 
-    return jax.jit(both).lower(x, jax.eval_shape(split, x)[0]).compile()
+    return jax.jit(both).lower(x, jax.eval_shape(split, x, *fixed)[0], *fixed).compile()
 
 
 def calling(fn: Callable[..., Any], *args: Any) -> Turn:
     return timing.turn(lambda: fn(*args), jax.block_until_ready, on_cpu=on_cpu())
 
 
-def forward_and_backward(pool: Callable[..., Any], x: jax.Array) -> Turn:
-    compiled = compile_both(pool, x)
+def forward_and_backward(pool: Callable[..., Any], x: Any, *fixed: jax.Array) -> Turn:
+    compiled = compile_both(pool, x, *fixed)
     y = compiled.out_info[0]
-    return calling(compiled, x, jnp.ones(y.shape, y.dtype))
+    return calling(compiled, x, jnp.ones(y.shape, y.dtype), *fixed)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,12 @@ def size_name(shape: tuple[int, ...], window: tuple[int, ...] = ()) -> str:
     return ", ".join(filter(None, ["x".join(map(str, shape)), "/".join(map(str, window))]))
 
 
+def against(case: str, ms: dict[str, float]) -> Row:
+    return {"case": case, "ms": ms["ours"]} | {
+        f"vs {k}": t / ms["ours"] for k, t in ms.items() if k != "ours"
+    }
+
+
 def with_mean(rows: list[Row]) -> list[Row]:
     ratios = [column for column in rows[0] if "vs " in column]
     means = {c: math.exp(statistics.fmean(math.log(row[c]) for row in rows)) for c in ratios}

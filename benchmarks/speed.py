@@ -14,7 +14,7 @@ from benchmarks import formulas
 from benchmarks.cases import CASES, FEW_CASES, random_cases
 from benchmarks.formulas import bound
 from benchmarks.measure import Bench, calling, forward_and_backward
-from benchmarks.report import Row, size_name, with_mean
+from benchmarks.report import Row, against, size_name, with_mean
 
 
 def max_pooling(bench: Bench) -> Iterator[Row]:
@@ -52,7 +52,7 @@ def average_pooling(bench: Bench) -> Iterator[Row]:
             "ours": forward_and_backward(bound(jaxpool.avg_pool, window), x),
             "Flax": forward_and_backward(bound(linen.avg_pool, window), x),
         }
-        yield _against(case, bench.race(runs | {"torch": bench.by_torch("avg_pool2d", x, *window)}))
+        yield against(case, bench.race(runs | {"torch": bench.by_torch("avg_pool2d", x, *window)}))
 
 
 def random_shapes(bench: Bench) -> Iterator[Row]:
@@ -64,7 +64,7 @@ def random_shapes(bench: Bench) -> Iterator[Row]:
             "ours": forward_and_backward(bound(jaxpool.max_pool, window), x),
             "torch": bench.by_torch("max_pool2d", x, *window),
         }
-        rows.append(_against(size_name(shape, window), bench.race(turns)))
+        rows.append(against(size_name(shape, window), bench.race(turns)))
     yield from sorted(rows, key=lambda row: row["vs torch"])[:5]
     yield with_mean(rows)[-1] | {"case": "geometric mean of all 60"}
 
@@ -99,7 +99,7 @@ def lp_pooling(bench: Bench) -> Iterator[Row]:
         for p in (2, 3) if pad == 0 else ():
             x = bench.input(shape)
             ours = forward_and_backward(bound(jaxpool.lp_pool, (size, stride, pad), p=p), x)
-            yield _against(
+            yield against(
                 f"{case}, p = {p}",
                 bench.race(
                     {"ours": ours, "torch": bench.by_torch("lp_pool2d", x, p, size, stride)}
@@ -129,7 +129,7 @@ def other_layouts(bench: Bench) -> Iterator[Row]:
     def contest(
         case: str, x: jax.Array, pool: Callable[..., Any], name: str, *args: Any, **options: Any
     ) -> Row:
-        return _against(
+        return against(
             case,
             bench.race(
                 {
@@ -212,13 +212,7 @@ def training_step(bench: Bench) -> Iterator[Row]:
         }
         ms = bench.race({k: calling(step, *args) for k, (step, args) in steps.items()})
         temporary = {k: step.memory_analysis().temp_size_in_bytes for k, (step, _) in steps.items()}
-        yield _against(f"{name}, {size_name((), window)}", ms) | {
+        yield against(f"{name}, {size_name((), window)}", ms) | {
             "temporary MB": temporary["ours"] / 1e6,
             "Flax's temporary MB": temporary["Flax"] / 1e6,
         }
-
-
-def _against(case: str, ms: dict[str, float]) -> Row:
-    return {"case": case, "ms": ms["ours"]} | {
-        f"vs {k}": t / ms["ours"] for k, t in ms.items() if k != "ours"
-    }

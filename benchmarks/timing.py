@@ -20,6 +20,11 @@ def activations(shape: tuple[int, ...]) -> np.ndarray:
     return np.resize(values, shape)
 
 
+def segment_ids(length: int, count: int, is_sorted: bool) -> np.ndarray:
+    ids = np.random.default_rng(0).integers(0, count, length, np.int32)
+    return np.sort(ids) if is_sorted else ids
+
+
 def turn(call: Callable[[], Any], wait: Callable[[Any], Any], *, on_cpu: bool) -> Turn:
     """On a CPU, the best of a few calls. Elsewhere, the mean of a queue, which hides launches."""
     queued = 1 if on_cpu else _QUEUED_CALLS

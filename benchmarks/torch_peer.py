@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import Turn, activations, turn
+from benchmarks.timing import Turn, activations, segment_ids, turn
 
 
 class Torch:
@@ -23,13 +23,18 @@ class Torch:
     def turn(
         self, name: str, shape: Any, dtype: str, channels_first: bool, args: Any, options: Any
     ) -> Turn:
-        """`torch.nn.functional.<name>`, forward plus backward, on input laid out as `shape`."""
+        """`torch.nn.functional.<name>` or `scatter_reduce`, forward plus backward."""
         torch, on_cpu = self._torch, self._device == "cpu"
         leaf = torch.tensor(activations(shape), device=self._device).to(getattr(torch, dtype))
         leaf = (leaf if channels_first else leaf.movedim(-1, 1)).requires_grad_()
 
+        if name == "scatter_reduce":
+            call = self._scatter_reduce(leaf, *args)
+        else:
+            call = functools.partial(getattr(torch.nn.functional, name), leaf, *args, **options)
+
         def pool() -> Any:
-            y = getattr(torch.nn.functional, name)(leaf, *args, **options)
+            y = call()
             return y[0] if isinstance(y, tuple) else y
 
         cotangent = torch.ones_like(pool())
@@ -38,6 +43,11 @@ class Torch:
             lambda _: on_cpu or torch.cuda.synchronize(),
             on_cpu=on_cpu,
         )
+
+    def _scatter_reduce(self, x: Any, count: int, is_sorted: bool, how: str) -> Any:
+        ids = self._torch.tensor(segment_ids(len(x), count, is_sorted), device=self._device)
+        index, start = ids.long()[:, None].expand_as(x), x.new_zeros(count, x.shape[1])
+        return functools.partial(start.scatter_reduce, 0, index, x, how, include_self=False)
 
 
 class TorchElsewhere:

@@ -23,9 +23,19 @@ from jaxpool._pools.blur import blur_pool
 from jaxpool._pools.custom import pool
 from jaxpool._pools.extrema import max_pool, max_pool_with_indices, min_pool
 from jaxpool._pools.fractional import fractional_max_pool
-from jaxpool._pools.global_ import global_avg_pool, global_gem_pool, global_max_pool
+from jaxpool._pools.global_ import (
+    global_avg_pool,
+    global_gem_pool,
+    global_max_pool,
+    global_stats_pool,
+)
 from jaxpool._pools.masks import pool_mask
 from jaxpool._pools.median import median_pool
+from jaxpool._pools.segments import (
+    segment_avg_pool,
+    segment_max_pool,
+    segment_max_pool_with_indices,
+)
 from jaxpool._pools.smooth import gem_pool, logsumexp_pool, lp_pool
 from jaxpool._pools.unpool import max_unpool
 
@@ -47,6 +57,7 @@ __all__ = [
     "global_avg_pool",
     "global_gem_pool",
     "global_max_pool",
+    "global_stats_pool",
     "gradient_report",
     "logsumexp_pool",
     "lp_pool",
@@ -60,5 +71,8 @@ __all__ = [
     "reference",
     "rewrite_gradients",
     "saved_for_backward",
+    "segment_avg_pool",
+    "segment_max_pool",
+    "segment_max_pool_with_indices",
     "swap_pools",
 ]

@@ -1,11 +1,12 @@
 """Every pool as a Flax Linen layer, and gradient tools for whole Linen models.
 
-A layer is built with its function's own arguments and called as `layer(x)`, with a keyword-only
-`mask` where the function has one. With `learn_p=True`, the Lp and GeM layers store the exponent
-itself, in float32, as a parameter named `p`.
+A layer is built with its function's own arguments, but for arrays such as `x`, `mask`, `weights`
+and `segment_ids`, which go to the call. With `learn_p=True`, the Lp and GeM layers store the
+exponent itself, in float32, as a parameter named `p`.
 """
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from typing import Any
 
 from flax import linen
@@ -15,9 +16,23 @@ from jax.typing import ArrayLike
 from jaxpool._inspect import linen_models
 from jaxpool._inspect.hooks import Hook
 from jaxpool._inspect.models import LayerGradients, Path, Select
-from jaxpool._layers import options
+from jaxpool._layers.base import OfFunction, apply, initial_p
+from jaxpool._pools import (
+    adaptive,
+    average,
+    blur,
+    custom,
+    extrema,
+    fractional,
+    global_,
+    median,
+    segments,
+    smooth,
+    unpool,
+)
 from jaxpool._windows import arguments
-from jaxpool._windows.arguments import OutputShape
+from jaxpool._windows.arguments import Ints, OutputShape, Padding, Ties
+from jaxpool._windows.borders import PadMode
 
 __all__ = [
     "AdaptiveAvgPool",
@@ -30,6 +45,7 @@ __all__ = [
     "GlobalAvgPool",
     "GlobalGeMPool",
     "GlobalMaxPool",
+    "GlobalStatsPool",
     "LogSumExpPool",
     "LpPool",
     "MaxPool",
@@ -38,112 +54,459 @@ __all__ = [
     "MedianPool",
     "MinPool",
     "Pool",
+    "SegmentAvgPool",
+    "SegmentMaxPool",
+    "SegmentMaxPoolWithIndices",
     "layer_gradients",
     "with_backward_hook",
 ]
 
 
-class _Layer(options.Options, linen.Module):
-    """The base of every jaxpool layer."""
+class _Layer(OfFunction, linen.Module):
+    """A layer whose fields are its function's arguments."""
 
 
-class _Unmasked(_Layer):
-    def __call__(self, x: ArrayLike) -> Any:
-        return options.apply(self, x)
+class _Sliding(_Layer):
+    window_shape: Ints
+    strides: Ints | None = None
+    padding: Padding = "VALID"
+    _: KW_ONLY
+    dilation: Ints = 1
+    ceil_mode: bool = False
+    axes: Ints | None = None
+    pad_mode: PadMode | None = None
 
 
-class _Masked(_Layer):
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Any:
-        return options.apply(self, x, mask=mask)
+class _Global(_Layer):
+    axes: Ints
+    _: KW_ONLY
+    keepdims: bool = False
 
 
-class _Powered(_Layer):
-    @linen.compact
-    def __call__(self: Any, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        learn_p = arguments.flag("learn_p", self.learn_p)
-        p = self.param("p", lambda _: options.initial_p(self.p)) if learn_p else self.p
-        return options.apply(self, x, mask=mask, p=p)
+class _Segments(_Layer):
+    num_segments: int
+    _: KW_ONLY
+    axis: int = 0
 
 
-class MaxPool(options.MaxPool, _Masked):
-    """`jaxpool.max_pool` as a layer."""
+def _exponent(layer: Any) -> ArrayLike:
+    learn_p = arguments.flag("learn_p", layer.learn_p)
+    return layer.param("p", lambda _: initial_p(layer.p)) if learn_p else layer.p
 
 
-class MinPool(options.MinPool, _Masked):
-    """`jaxpool.min_pool` as a layer."""
+class MaxPool(_Sliding, function=extrema.max_pool):
+    """[`max_pool`][jaxpool.max_pool] as a layer.
 
-
-class AvgPool(options.AvgPool, _Masked):
-    """`jaxpool.avg_pool` as a layer."""
-
-
-class LpPool(options.LpPool, _Powered):
-    """`jaxpool.lp_pool` as a layer, with an optional `learn_p`."""
-
-
-class GeMPool(options.GeMPool, _Powered):
-    """`jaxpool.gem_pool` as a layer, with an optional `learn_p`."""
-
-
-class LogSumExpPool(options.LogSumExpPool, _Masked):
-    """`jaxpool.logsumexp_pool` as a layer."""
-
-
-class MedianPool(options.MedianPool, _Masked):
-    """`jaxpool.median_pool` as a layer."""
-
-
-class Pool(options.Pool, _Masked):
-    """`jaxpool.pool` as a layer."""
-
-
-class MaxPoolWithIndices(options.MaxPoolWithIndices, _Masked):
-    """`jaxpool.max_pool_with_indices` as a layer."""
-
-
-class BlurPool(options.BlurPool, _Unmasked):
-    """`jaxpool.blur_pool` as a layer."""
-
-
-class AdaptiveAvgPool(options.AdaptiveAvgPool, _Unmasked):
-    """`jaxpool.adaptive_avg_pool` as a layer."""
-
-
-class AdaptiveMaxPool(options.AdaptiveMaxPool, _Unmasked):
-    """`jaxpool.adaptive_max_pool` as a layer."""
-
-
-class AdaptiveMaxPoolWithIndices(options.AdaptiveMaxPoolWithIndices, _Unmasked):
-    """`jaxpool.adaptive_max_pool_with_indices` as a layer."""
-
-
-class GlobalAvgPool(options.GlobalAvgPool, _Masked):
-    """`jaxpool.global_avg_pool` as a layer."""
-
-
-class GlobalMaxPool(options.GlobalMaxPool, _Masked):
-    """`jaxpool.global_max_pool` as a layer."""
-
-
-class GlobalGeMPool(options.GlobalGeMPool, _Powered):
-    """`jaxpool.global_gem_pool` as a layer, with an optional `learn_p`."""
-
-
-class FractionalMaxPool(options.FractionalMaxPool, _Layer):
-    """`jaxpool.fractional_max_pool` as a layer.
-
-    Each call draws a key from `rngs={"pooling": key}`, unless it is given a `key`.
+    Examples:
+        >>> layer = jaxpool.linen.MaxPool((2, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
     """
 
+    _: KW_ONLY
+    ties: Ties = "split"
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
+
+
+class MinPool(_Sliding, function=extrema.min_pool):
+    """[`min_pool`][jaxpool.min_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.MinPool((2, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    _: KW_ONLY
+    ties: Ties = "split"
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
+
+
+class MaxPoolWithIndices(_Sliding, function=extrema.max_pool_with_indices):
+    """[`max_pool_with_indices`][jaxpool.max_pool_with_indices] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.MaxPoolWithIndices((2, 2))
+        >>> y, indices = layer.apply({}, jnp.ones((1, 8, 8, 3)))
+        >>> y.shape, indices.shape
+        ((1, 4, 4, 3), (1, 4, 4, 3))
+    """
+
+    _: KW_ONLY
+    ties: Ties = "first"
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Array]:
+        """Returns `(y, indices)`, both with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
+
+
+class AvgPool(_Sliding, function=average.avg_pool):
+    """[`avg_pool`][jaxpool.avg_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.AvgPool((2, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    _: KW_ONLY
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
+
+
+class LpPool(_Sliding, function=smooth.lp_pool):
+    """[`lp_pool`][jaxpool.lp_pool] as a layer, with an optional `learn_p`.
+
+    Examples:
+        >>> layer = jaxpool.linen.LpPool((2, 2), p=3.0, learn_p=True)
+        >>> variables = layer.init(jax.random.key(0), jnp.ones((1, 8, 8, 3)))
+        >>> layer.apply(variables, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    _: KW_ONLY
+    p: Any = 2.0
+    learn_p: bool = False
+
+    @linen.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask, p=_exponent(self))
+
+
+class GeMPool(_Sliding, function=smooth.gem_pool):
+    """[`gem_pool`][jaxpool.gem_pool] as a layer, with an optional `learn_p`.
+
+    Examples:
+        >>> layer = jaxpool.linen.GeMPool((2, 2), learn_p=True)
+        >>> variables = layer.init(jax.random.key(0), jnp.ones((1, 8, 8, 3)))
+        >>> layer.apply(variables, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    _: KW_ONLY
+    p: Any = 3.0
+    eps: float = 1e-6
+    learn_p: bool = False
+
+    @linen.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask, p=_exponent(self))
+
+
+class LogSumExpPool(_Sliding, function=smooth.logsumexp_pool):
+    """[`logsumexp_pool`][jaxpool.logsumexp_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.LogSumExpPool((2, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    _: KW_ONLY
+    sharpness: Any = 1.0
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
+
+
+class MedianPool(_Sliding, function=median.median_pool):
+    """[`median_pool`][jaxpool.median_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.MedianPool((2, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    _: KW_ONLY
+    ties: Ties = "split"
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
+
+
+class Pool(_Layer, function=custom.pool):
+    """[`pool`][jaxpool.pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.Pool(lambda values, valid: values.sum(-1), (2, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    reducer: custom.Reducer
+    window_shape: Ints
+    strides: Ints | None = None
+    padding: Padding = "VALID"
+    _: KW_ONLY
+    dilation: Ints = 1
+    ceil_mode: bool = False
+    axes: Ints | None = None
+    pad_mode: PadMode | None = None
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
+
+
+class BlurPool(_Layer, function=blur.blur_pool):
+    """[`blur_pool`][jaxpool.blur_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.BlurPool((3, 3))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    window_shape: Ints
+    strides: Ints = 2
+    _: KW_ONLY
+    pad_mode: str = "reflect"
+    axes: Ints | None = None
+    padding: Padding | None = None
+
+    def __call__(self, x: ArrayLike) -> Array:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x)
+
+
+class AdaptiveAvgPool(_Layer, function=adaptive.adaptive_avg_pool):
+    """[`adaptive_avg_pool`][jaxpool.adaptive_avg_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.AdaptiveAvgPool((4, 4))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    output_shape: OutputShape
+    _: KW_ONLY
+    axes: Ints | None = None
+
+    def __call__(self, x: ArrayLike) -> Array:
+        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
+        return apply(self, x=x)
+
+
+class AdaptiveMaxPool(_Layer, function=adaptive.adaptive_max_pool):
+    """[`adaptive_max_pool`][jaxpool.adaptive_max_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.AdaptiveMaxPool((4, 4))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    output_shape: OutputShape
+    _: KW_ONLY
+    axes: Ints | None = None
+    ties: Ties = "split"
+
+    def __call__(self, x: ArrayLike) -> Array:
+        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
+        return apply(self, x=x)
+
+
+class AdaptiveMaxPoolWithIndices(_Layer, function=adaptive.adaptive_max_pool_with_indices):
+    """[`adaptive_max_pool_with_indices`][jaxpool.adaptive_max_pool_with_indices] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.AdaptiveMaxPoolWithIndices((4, 4))
+        >>> y, indices = layer.apply({}, jnp.ones((1, 8, 8, 3)))
+        >>> y.shape, indices.shape
+        ((1, 4, 4, 3), (1, 4, 4, 3))
+    """
+
+    output_shape: OutputShape
+    _: KW_ONLY
+    axes: Ints | None = None
+    ties: Ties = "first"
+
+    def __call__(self, x: ArrayLike) -> tuple[Array, Array]:
+        """Returns `(y, indices)`, both with `output_shape` along the pooled axes."""
+        return apply(self, x=x)
+
+
+class FractionalMaxPool(_Layer, function=fractional.fractional_max_pool):
+    """[`fractional_max_pool`][jaxpool.fractional_max_pool] as a layer.
+
+    Each call draws a key from `rngs={"pooling": key}`, unless it is given a `key`.
+
+    Examples:
+        >>> layer = jaxpool.linen.FractionalMaxPool((2, 2), (5, 5))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3)), rngs={"pooling": jax.random.key(0)}).shape
+        (1, 5, 5, 3)
+    """
+
+    window_shape: Ints
+    output_shape: OutputShape
+    _: KW_ONLY
+    axes: Ints | None = None
+    ties: Ties = "split"
+
     def __call__(self, x: ArrayLike, *, key: Array | None = None) -> Array:
-        return options.apply(self, self.make_rng("pooling") if key is None else key, x)
+        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
+        return apply(self, x=x, key=self.make_rng("pooling") if key is None else key)
 
 
-class MaxUnpool(options.MaxUnpool, _Layer):
-    """`jaxpool.max_unpool` as a layer, called as `layer(y, indices, output_shape)`."""
+class GlobalAvgPool(_Global, function=global_.global_avg_pool):
+    """[`global_avg_pool`][jaxpool.global_avg_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.GlobalAvgPool((1, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> Array:
+        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
+        return apply(self, x=x, mask=mask, weights=weights)
+
+
+class GlobalStatsPool(_Global, function=global_.global_stats_pool):
+    """[`global_stats_pool`][jaxpool.global_stats_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.GlobalStatsPool((1, 2))
+        >>> mean, std = layer.apply({}, jnp.ones((1, 8, 8, 3)))
+        >>> mean.shape, std.shape
+        ((1, 3), (1, 3))
+    """
+
+    _: KW_ONLY
+    eps: float = 1e-5
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> tuple[Array, Array]:
+        """Returns `(mean, std)`, both without the pooled axes, unless `keepdims` keeps them."""
+        return apply(self, x=x, mask=mask, weights=weights)
+
+
+class GlobalMaxPool(_Global, function=global_.global_max_pool):
+    """[`global_max_pool`][jaxpool.global_max_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.GlobalMaxPool((1, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
+
+    _: KW_ONLY
+    ties: Ties = "split"
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
+        return apply(self, x=x, mask=mask)
+
+
+class GlobalGeMPool(_Global, function=global_.global_gem_pool):
+    """[`global_gem_pool`][jaxpool.global_gem_pool] as a layer, with an optional `learn_p`.
+
+    Examples:
+        >>> layer = jaxpool.linen.GlobalGeMPool((1, 2), learn_p=True)
+        >>> variables = layer.init(jax.random.key(0), jnp.ones((1, 8, 8, 3)))
+        >>> layer.apply(variables, jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
+
+    _: KW_ONLY
+    p: Any = 3.0
+    eps: float = 1e-6
+    learn_p: bool = False
+
+    @linen.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
+        return apply(self, x=x, mask=mask, p=_exponent(self))
+
+
+class SegmentMaxPool(_Segments, function=segments.segment_max_pool):
+    """[`segment_max_pool`][jaxpool.segment_max_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.SegmentMaxPool(2, axis=1)
+        >>> layer.apply({}, jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+    _: KW_ONLY
+    ties: Ties = "split"
+
+    def __call__(
+        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> Array:
+        """Returns the shape of `x`, with `num_segments` along `axis`."""
+        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
+
+
+class SegmentMaxPoolWithIndices(_Segments, function=segments.segment_max_pool_with_indices):
+    """[`segment_max_pool_with_indices`][jaxpool.segment_max_pool_with_indices] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.SegmentMaxPoolWithIndices(2, axis=1)
+        >>> y, indices = layer.apply({}, jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1]))
+        >>> y.shape, indices.shape
+        ((1, 2, 3), (1, 2, 3))
+    """
+
+    _: KW_ONLY
+    ties: Ties = "first"
+
+    def __call__(
+        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> tuple[Array, Array]:
+        """Returns `(y, indices)`, both with `num_segments` along `axis`."""
+        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
+
+
+class SegmentAvgPool(_Segments, function=segments.segment_avg_pool):
+    """[`segment_avg_pool`][jaxpool.segment_avg_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.SegmentAvgPool(2, axis=1)
+        >>> layer.apply({}, jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+    def __call__(
+        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> Array:
+        """Returns the shape of `x`, with `num_segments` along `axis`."""
+        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
+
+
+class MaxUnpool(_Layer, function=unpool.max_unpool):
+    """[`max_unpool`][jaxpool.max_unpool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.MaxUnpool(axes=0)
+        >>> layer.apply({}, jnp.ones(2), jnp.array([0, 3]), 4).shape
+        (4,)
+    """
+
+    _: KW_ONLY
+    axes: Ints | None = None
 
     def __call__(self, y: ArrayLike, indices: ArrayLike, output_shape: OutputShape) -> Array:
-        return options.apply(self, y, indices, output_shape)
+        """Returns the shape of `y`, with `output_shape` along the pooled axes."""
+        return apply(self, y=y, indices=indices, output_shape=output_shape)
 
 
 def _is_ours(path: Path, layer: Any) -> bool:

@@ -69,6 +69,22 @@ def _masked(pool, **kwargs):
     return lambda x: pool(x, mask=mask.reshape((1,) * (x.ndim - 2) + (8, 1)), **kwargs)
 
 
+def _weighted(pool):
+    def pooled(x):
+        shape = (1,) * (x.ndim - 2) + (8, 1)
+        return pool(x, (-3, -2), weights=np.arange(8.0, dtype=np.float32).reshape(shape) % 3)
+
+    return pooled
+
+
+def _both_statistics(x, axes, **kwargs):
+    mean, std = jaxpool.global_stats_pool(x, axes, **kwargs)
+    return mean + 2 * std
+
+
+_PACKING = {"segment_ids": np.array([2, 0, 2, -1, 4, 0, 2, 3]), "num_segments": 5, "axis": -2}
+
+
 def _mean_of_squares(values, valid):
     total = (values**2).sum(-1)
     return total / valid.sum(-1).astype(total.dtype)
@@ -81,6 +97,8 @@ SLIDING = {
     "max 3/1 first": lambda x: jaxpool.max_pool(x, (3, 3), 1, "SAME", ties="first"),
     "max masked": _masked(jaxpool.max_pool, window_shape=(2, 3), strides=1),
     "max with indices": lambda x: jaxpool.max_pool_with_indices(x, (2, 2))[0],
+    "max wrapped": _masked(jaxpool.max_pool, window_shape=(3, 3), padding=1, pad_mode="wrap"),
+    "avg reflected": lambda x: jaxpool.avg_pool(x, (3, 3), 2, (2, 1), pad_mode="reflect"),
     "min": lambda x: jaxpool.min_pool(x, (2, 2), 1, dilation=2),
     "avg": lambda x: jaxpool.avg_pool(x, (3, 3), 2, 1, count_include_pad=False),
     "avg masked": _masked(jaxpool.avg_pool, window_shape=(3, 2), strides=1, padding=1),
@@ -99,6 +117,11 @@ EVERY = SLIDING | {
     "global avg": lambda x: jaxpool.global_avg_pool(x, (-3, -2)),
     "global max": lambda x: jaxpool.global_max_pool(x, (-3, -2)),
     "global gem": lambda x: jaxpool.global_gem_pool(x, (-3, -2)),
+    "global avg weighted": _weighted(jaxpool.global_avg_pool),
+    "global stats": _masked(_both_statistics, axes=(-3, -2)),
+    "segment max": _masked(jaxpool.segment_max_pool, **_PACKING),
+    "segment indices": lambda x: jaxpool.segment_max_pool_with_indices(x, **_PACKING)[0],
+    "segment avg": lambda x: jaxpool.segment_avg_pool(x, **_PACKING),
     "fractional": lambda x: jaxpool.fractional_max_pool(jax.random.key(0), x, (2, 2), (5, 6)),
     "unpool": _unpooled,
 }

@@ -4,6 +4,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
@@ -194,7 +195,42 @@ def test_a_sharded_mask_works_with_a_replicated_input(name):
     assert_close(got, getattr(reference, name).grad(1, X, (2, 2), mask=mask))
 
 
-@pytest.mark.parametrize("name", ["max 3/2/1", "avg masked", "lp", "global max"])
+@pytest.mark.parametrize(
+    ("x_spec", "spec"),
+    [(BATCH, BATCH), (ROWS, ROWS), (ROWS, PartitionSpec()), (PartitionSpec(), ROWS)],
+    ids=["batch", "pooled axis", "input alone", "others alone"],
+)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_ids_and_weights_may_be_sharded(kind, x_spec, spec):
+    x, ids = np.where(X == 2, np.nan, X)[:, :, 0], tied((4, 8), 1).astype(np.int32)
+    w, finite = np.abs(tied((4, 8, 1), 2)), X[:, :, 1]
+    uses = [
+        ("segment_max_pool", x, ids, {}),
+        ("segment_max_pool", x, ids, {"ties": "first"}),
+        ("segment_avg_pool", finite, ids, {}),
+        ("global_avg_pool", finite, w, {}),
+    ]
+
+    def arguments(other):
+        if other.ndim == 3:
+            return {"weights": other, "axes": 1}
+        return {"segment_ids": other, "num_segments": 3, "axis": 1}
+
+    for name, x, other, options in uses:
+
+        def both(x, other, name=name, options=options):
+            y, pullback = jax.vjp(
+                lambda x: getattr(jaxpool, name)(x, **arguments(other), **options), x
+            )
+            return y, pullback(jnp.ones_like(y))[0]
+
+        with jax.set_mesh(mesh_of(kind)):
+            got = jax.jit(both)(jax.device_put(x, x_spec), jax.device_put(other, spec))
+        loops, given = getattr(reference, name), arguments(other) | options
+        assert_pairs_close(got, (loops(x, **given), loops.grad(1, x, **given)))
+
+
+@pytest.mark.parametrize("name", ["max 3/2/1", "avg masked", "lp", "global max", "segment max"])
 def test_vmap_over_an_explicitly_sharded_axis_changes_nothing(name):
     results, _ = sharded(jax.vmap(EVERY[name]), X, AxisType.Explicit, BATCH)
     assert_pairs_close(results, unsharded(name))

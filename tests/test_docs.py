@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import assert_close, normal
 
 import jaxpool
@@ -45,6 +46,8 @@ def run_doctests(tests):
 def test_docstrings():
     names = {name: getattr(jaxpool, name) for name in jaxpool.__all__} | {
         "jax": jax,
+        "jaxpool": jaxpool,
+        "nnx": nnx,
         "jnp": jax.numpy,
     }
     modules = [importlib.import_module(name) for name in MODULES]

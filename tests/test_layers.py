@@ -20,7 +20,7 @@ X, MASK = tied((2, 6, 6, 3)), tied((2, 6, 6, 1), 1) >= 0
 WINDOW = ([3, 2], np.array([2, 1]), [[1, 0], 1])
 LAYERS = {
     "MaxPool": ("max_pool", WINDOW, {"ties": "first", "ceil_mode": True}),
-    "MinPool": ("min_pool", WINDOW, {"dilation": 2}),
+    "MinPool": ("min_pool", WINDOW, {"dilation": 2, "pad_mode": "wrap"}),
     "AvgPool": ("avg_pool", WINDOW, {"count_include_pad": False}),
     "LpPool": ("lp_pool", WINDOW, {"p": np.array([1.0, 2.0, 3.0])}),
     "GeMPool": ("gem_pool", WINDOW, {"eps": 0.5}),
@@ -28,11 +28,15 @@ LAYERS = {
     "MedianPool": ("median_pool", (2,), {"axes": [1, 2]}),
     "Pool": ("pool", (lambda values, valid: values.sum(-1), *WINDOW), {}),
     "MaxPoolWithIndices": ("max_pool_with_indices", WINDOW, {}),
-    "BlurPool": ("blur_pool", ((3, 3),), {"pad_mode": "edge"}),
+    "BlurPool": ("blur_pool", ((3, 3),), {"pad_mode": "edge", "padding": [0, [1, 2]]}),
     "AdaptiveAvgPool": ("adaptive_avg_pool", ([4, None],), {}),
     "AdaptiveMaxPool": ("adaptive_max_pool", (4,), {"axes": 1}),
     "AdaptiveMaxPoolWithIndices": ("adaptive_max_pool_with_indices", ((4, 2),), {}),
     "GlobalAvgPool": ("global_avg_pool", ((1, 2),), {}),
+    "GlobalStatsPool": ("global_stats_pool", ([1, 2],), {"eps": 0.5}),
+    "SegmentMaxPool": ("segment_max_pool", (3,), {"axis": 1}),
+    "SegmentMaxPoolWithIndices": ("segment_max_pool_with_indices", (np.int8(3),), {"axis": 1}),
+    "SegmentAvgPool": ("segment_avg_pool", (3,), {"axis": -3}),
     "GlobalMaxPool": ("global_max_pool", (1,), {"keepdims": True}),
     "GlobalGeMPool": ("global_gem_pool", ((1, 2),), {"p": 2}),
 }
@@ -51,11 +55,11 @@ def call(layer, *args, **kwargs):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_gives_the_references_result(api, name):
     function, args, options = LAYERS[name]
-    mask = (
-        {"mask": MASK} if "mask" in inspect.signature(getattr(jaxpool, function)).parameters else {}
-    )
-    wanted = getattr(reference, function)(X, *args, **options, **mask)
-    got = call(getattr(api, name)(*args, **options), X, **mask)
+    takes = inspect.signature(getattr(jaxpool, function)).parameters
+    ids = [tied((2, 6), 2).astype(int)] if "segment_ids" in takes else []
+    arrays = {k: v for k, v in {"mask": MASK, "weights": np.abs(X)}.items() if k in takes}
+    wanted = getattr(reference, function)(X, *ids, *args, **options, **arrays)
+    got = call(getattr(api, name)(*args, **options), X, *ids, **arrays)
     assert_pairs_close(jax.tree.leaves(got), jax.tree.leaves(wanted))
 
 
@@ -66,7 +70,7 @@ def test_a_layer_takes_its_functions_arguments(api, name):
         parameters = inspect.signature(fn).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters if p.name not in others]
 
-    per_call = {"x", "key", "mask", "y", "indices"} | (
+    per_call = {"x", "key", "mask", "weights", "segment_ids", "y", "indices"} | (
         {"output_shape"} if name == "MaxUnpool" else set()
     )
     built_with = listed(getattr(api, name).__init__, {"self", "learn_p", "rngs", "parent", "name"})

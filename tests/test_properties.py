@@ -85,6 +85,7 @@ def cases(draw, symmetric=False):
         "ceil_mode": draw(st.booleans()),
         "axes": order[:rank],
         "mask": None if mask_shape is None else rng.random(mask_shape) < 0.6,
+        "pad_mode": draw(st.sampled_from([None] * 8 + ["reflect", "symmetric", "edge", "wrap"])),
     }
     return Case(rng.integers(-2, 3, shape).astype(np.float32), window)
 
@@ -193,7 +194,8 @@ ANYTHING = st.one_of(
     st.recursive(ATOMS, lambda inner: st.lists(inner, max_size=3), max_leaves=4),
 )
 MASKS = st.lists(st.sampled_from([1, 2, 5]), max_size=5).map(lambda shape: np.ones(shape, bool))
-SLIDES = ["window_shape", "strides", "padding", "dilation", "ceil_mode", "axes", "mask"]
+LIKELY = {"mask": MASKS, "weights": MASKS.map(np.float32), "pad_mode": st.just("reflect")}
+SLIDES = ["window_shape", "strides", "padding", "dilation", "ceil_mode", "axes", "mask", "pad_mode"]
 ARGUMENTS = {
     "max_pool": [*SLIDES, "ties"],
     "max_pool_with_indices": SLIDES,
@@ -202,10 +204,12 @@ ARGUMENTS = {
     "gem_pool": [*SLIDES, "p", "eps"],
     "logsumexp_pool": [*SLIDES, "sharpness"],
     "median_pool": SLIDES,
-    "blur_pool": ["window_shape", "strides", "pad_mode", "axes"],
+    "blur_pool": ["window_shape", "strides", "pad_mode", "axes", "padding"],
     "adaptive_avg_pool": ["output_shape", "axes"],
     "adaptive_max_pool": ["output_shape", "axes", "ties"],
     "global_gem_pool": ["axes", "mask", "keepdims", "p"],
+    "global_stats_pool": ["axes", "mask", "keepdims", "weights", "eps"],
+    "segment_max_pool": ["segment_ids", "num_segments", "axis", "mask", "ties"],
 }
 
 
@@ -216,9 +220,9 @@ ARGUMENTS = {
     st.data(),
 )
 def test_any_arguments_work_or_raise_our_own_error(name, shape, data):
-    arguments = {ARGUMENTS[name][0]: (1, 2)}
+    arguments = {ARGUMENTS[name][0]: (1, 2)} | ({"num_segments": 3} if "segment" in name else {})
     for argument in data.draw(st.lists(st.sampled_from(ARGUMENTS[name]), max_size=3)):
-        arguments[argument] = data.draw(MASKS | ANYTHING if argument == "mask" else ANYTHING)
+        arguments[argument] = data.draw(LIKELY.get(argument, st.nothing()) | ANYTHING)
     pool = jax.jit(lambda x: jax.tree.leaves(getattr(jaxpool, name)(x, **arguments))[0])
     try:
         lowered = pool.lower(np.ones(shape, np.float32))

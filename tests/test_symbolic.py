@@ -31,6 +31,8 @@ def exported(fn, *shapes, constraints=(), dtypes=("float32", "bool")):
         ("t", {"window_shape": 20, "strides": 3, "padding": "CAUSAL"}),
         ("t + 4", {"window_shape": 3, "strides": 3, "padding": 1, "ceil_mode": True}),
         ("t + 4", {"window_shape": 3, "strides": 2, "dilation": 2}),
+        ("t", {"window_shape": 3, "strides": 2, "padding": "SAME", "pad_mode": "reflect"}),
+        ("t", {"window_shape": 9, "strides": 1, "padding": "CAUSAL", "pad_mode": "wrap"}),
     ],
 )
 def test_sliding_pools_take_any_length_forward(name, length, window):
@@ -74,6 +76,24 @@ def test_global_pools_take_any_length_forward_and_backward(name, options, masked
         assert_pairs_close(
             call(x, mask), (loops(x, **given), loops.grad(weights((2, 3)), x, **given))
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("segment_max_pool", {}), ("segment_max_pool", {"ties": "first"}), ("segment_avg_pool", {})],
+)
+def test_segment_pools_take_any_length_forward_and_backward(name, options):
+    gradient = jax.grad(lambda x, ids: getattr(jaxpool, name)(x, ids, 3, **options).sum())
+    x, ids = tied((9, 2)), tied(9, 1).astype(np.int32)
+    got = exported(gradient, "n, 2", "n", dtypes=("float32", "int32"))(x, ids)
+    assert_close(got, getattr(reference, name).grad(1, x, ids, 3, **options))
+
+
+def test_statistics_take_any_length_forward_and_backward():
+    gradient = jax.grad(lambda x, w: jaxpool.global_stats_pool(x, 0, weights=w)[1].sum())
+    x, w = tied((9, 2)), weights((9, 1))
+    got = exported(gradient, "n, 2", "n, 1", dtypes=("float32", "float32"))(x, w)
+    assert_close(got, reference.global_stats_pool.grad((0, 1), x, 0, weights=w))
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,8 @@ def test_first_derivatives_agree(name):
         "custom",
         "adaptive max",
         "global max",
+        "segment max",
+        "segment indices",
         "fractional",
         "unpool",
     ],
@@ -100,6 +102,10 @@ def test_four_hessians_of_a_squared_pool_follow_from_its_gradient(name):
         (jaxpool.max_pool, [[0.5, 0.5, 0], [0.5, 2.5, 0], [0, 0, 0]]),
         (jaxpool.avg_pool, [[0.5, 0.5, 0], [0.5, 1, 0.5], [0, 0.5, 0.5]]),
         (jaxpool.lp_pool, np.diag([2, 4, 2])),
+        (
+            lambda x, *_, axes: jaxpool.segment_max_pool(x, [0, 0, 1], 3),
+            [[0.5, 0.5, 0], [0.5, 0.5, 0], [0, 0, 2]],
+        ),
     ],
 )
 def test_hessians_inside_scans(outer, inner, pool, wanted):
@@ -123,7 +129,9 @@ def test_a_pool_that_only_the_outer_derivative_reaches_splits_its_ties(outer, in
 
 
 def test_gradients_and_hessians_under_the_new_checkpoint():
-    tests = "(first_derivatives and (3/2/1 or avg or lp or global)) or hessians_inside_scans"
+    tests = (
+        "(first_derivatives and (3/2/1 or avg or lp or global or segment)) or hessians_inside_scans"
+    )
     command = [
         sys.executable,
         "-m",

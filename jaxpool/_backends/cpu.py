@@ -197,6 +197,11 @@ class CpuWholeLoops(WholeLoops):
 
 
 CPU = Backend(
-    {Grid: CpuGridLoops, Lookup: CpuLookupLoops, Whole: CpuWholeLoops}, lambda window: False
+    {Grid: CpuGridLoops, Lookup: CpuLookupLoops, Whole: CpuWholeLoops},
+    sums_at_once=lambda window: False,
+    isolate=in_own_loop,
+    scatter_keeps_nan=True,
 )
-SHARDED_CPU = dataclasses.replace(CPU, loops={**CPU.loops, Grid: ShardedCpuGridLoops})
+SHARDED_CPU = dataclasses.replace(
+    CPU, loops={**CPU.loops, Grid: ShardedCpuGridLoops}, scatter_keeps_nan=False
+)

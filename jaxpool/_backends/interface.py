@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxpool._backends.search import between_barriers
 from jaxpool._windows import dtypes
 from jaxpool._windows.plan import Pass, Plan, plan_for
 from jaxpool._windows.window import Window
@@ -103,6 +104,10 @@ class Backend:
 
     loops: Mapping[type, Callable[[Any], Loops]]
     sums_at_once: Callable[[Window], bool]
+    # `isolate(fn, *arrays)` calls `fn` on arrays that are in memory, and stores its results.
+    isolate: Callable[..., Any] = between_barriers
+    # Whether a scatter that takes the maximum of floats can be trusted with a NaN.
+    scatter_keeps_nan: bool = False
 
     def on(self, pass_: Pass) -> Loops:
         return self.loops[type(pass_.stencil)](pass_.stencil)

@@ -19,13 +19,12 @@ def placed_alike(first: Array, *others: Array) -> list[Array]:
     for i, t in enumerate(types):
         if missing := varying - t.manual_axis_type.varying:
             arrays[i] = lax.pcast(arrays[i], tuple(sorted(missing)), to="varying")
-    # On an explicit mesh, `first` is sharded wherever another is, unless it broadcasts there.
-    specs = [tuple(t.sharding.spec) for t in types]
+    # On an explicit mesh, `first` is sharded wherever another is, if it has that length there.
     merged = tuple(
-        names[0] if length == 1 else next(filter(None, names), None)
-        for length, *names in zip(first.shape, *specs, strict=True)
+        next(filter(None, (t.sharding.spec[axis] for t in types if t.shape[axis] == length)), None)
+        for axis, length in enumerate(first.shape)
     )
-    if merged != specs[0]:
+    if merged != tuple(types[0].sharding.spec):
         mesh = next(t.sharding.mesh for t in types if any(t.sharding.spec))
         arrays[0] = jax.sharding.reshard(arrays[0], jax.NamedSharding(mesh, PartitionSpec(*merged)))
     return arrays

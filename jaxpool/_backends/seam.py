@@ -34,9 +34,9 @@ def backend_for(platform: str | None, devices: int) -> Backend:
     return TPU if platform == "tpu" else PORTABLE
 
 
-def not_folded(mask: Array) -> Array:
-    """`mask`, hidden from XLA's constant folder, which takes minutes over a large one."""
-    return lax.optimization_barrier(mask)
+def not_folded(array: Array) -> Array:
+    """A mask, ids or weights, hidden from XLA's constant folder, which can take minutes."""
+    return lax.optimization_barrier(array)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +80,11 @@ class Operation:
         call = _Call(window, tuple(sorted(options.items())), structure)
         return self.primitive.bind(*placed_alike(*arrays), call=call)
 
-    def define_tangents(self, tangents: Callable[..., Any]) -> None:
+    def define_tangents(self, tangents: Callable[..., Any]) -> Callable[..., Any]:
         """`tangents(window, tangent, operands, results, **options)` gives the first result's
         tangent from the first operand's. No other result or operand may be a float."""
         self._tangents = tangents
+        return tangents
 
     def _lower(self, platform: str | None, context: Any, *values: Any, call: _Call) -> Any:
         # Inside `shard_map` there is no count, and each device works alone.

@@ -5,10 +5,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpool._pools.marks import site
+from jaxpool._pools.sliding import parse_sliding
 from jaxpool._rules.mean import window_mean
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Padding
-from jaxpool._windows.window import Window
+from jaxpool._windows.borders import PadMode
 
 pool_mean = jax.jit(window_mean, static_argnames=("window", "with_padding", "divisor"))
 
@@ -24,6 +25,7 @@ def avg_pool(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
@@ -34,7 +36,8 @@ def avg_pool(
 
     Args:
         count_include_pad: Whether taps in the requested padding count towards the divisor.
-            Masked elements, and what `ceil_mode` hangs over the end, never count.
+            Masked elements, and what `ceil_mode` hangs over the end, never count. The copies that a
+            `pad_mode` makes always do.
         divisor_override: A positive int that replaces the divisor; 1 gives window sums.
 
     Examples:
@@ -42,12 +45,19 @@ def avg_pool(
         Array([4., 6., 3.], dtype=float32)
     """
     x = arguments.numeric_array("x", x)
-    window = Window.parse(
-        x.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
+    window, x, mask, _ = parse_sliding(
+        x,
+        window_shape,
+        strides,
+        padding,
+        dilation,
+        ceil_mode,
+        mask,
+        axes,
+        pad_mode,
+        may_be_symbolic=True,
     )
     with_padding = arguments.flag("count_include_pad", count_include_pad)
     if divisor_override is not None:
         divisor_override = arguments.integer("divisor_override", divisor_override, 1)
-    return pool_mean(
-        window, x, arguments.checked_mask(mask, x.shape), with_padding, divisor_override
-    )
+    return pool_mean(window, x, mask, with_padding, divisor_override)

@@ -9,22 +9,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpool._pools.marks import site
-from jaxpool._windows import arguments, dtypes
-from jaxpool._windows.arguments import Ints
+from jaxpool._rules.copies import pad_axis
+from jaxpool._windows import arguments, borders, dtypes
+from jaxpool._windows.arguments import Ints, Padding
 from jaxpool._windows.geometry import Slide
 from jaxpool._windows.plan import MOST_TAPS
 from jaxpool._windows.slicing import cut
 from jaxpool._windows.window import Window
-
-# torch's names for the modes, then NumPy's.
-_PAD_MODES = {
-    "reflect": "reflect",
-    "constant": "constant",
-    "replicate": "edge",
-    "circular": "wrap",
-    "edge": "edge",
-    "wrap": "wrap",
-}
 
 
 def _blur_axis(slide: Slide, x: Array) -> Array:
@@ -46,12 +37,8 @@ def _blur_axis(slide: Slide, x: Array) -> Array:
 @functools.partial(jax.jit, static_argnames=("window", "mode"))
 def _blur(window: Window, x: Array, mode: str) -> Array:
     y = dtypes.widened(x)
-    for slide in window.slides:
-        assert isinstance(slide, Slide)
-        widths = [
-            (slide.low, slide.high) if axis == slide.axis else (0, 0) for axis in range(x.ndim)
-        ]
-        y = _blur_axis(slide, jnp.pad(y, widths, mode))
+    for slide in borders.slides_of(window):
+        y = _blur_axis(slide, pad_axis(slide, mode, y))
     return y.astype(dtypes.mean_dtype(x.dtype))
 
 
@@ -63,26 +50,30 @@ def blur_pool(
     *,
     pad_mode: str = "reflect",
     axes: Ints | None = None,
+    padding: Padding | None = None,
 ) -> Array:
     """Blur with a binomial filter, then subsample, as timm's `BlurPool2d` does.
 
-    Each side is padded by `(window + stride - 2) // 2`. From Zhang, "Making Convolutional Networks
-    Shift-Invariant Again".
+    From Zhang, "Making Convolutional Networks Shift-Invariant Again". The other arguments are those
+    of `max_pool`.
 
     Args:
-        pad_mode: `"reflect"`, `"constant"` (zeros), `"replicate"` or `"edge"`, `"circular"` or
-            `"wrap"`.
+        pad_mode: One of `max_pool`'s modes, or `"constant"` for zeros.
+        padding: As in `max_pool`. `None` is timm's: `(window + stride - 2) // 2` on each side.
+
+    Returns:
+        An array of the shape that `max_pool` gives, and the dtype that `avg_pool` gives.
 
     Examples:
         >>> blur_pool(jnp.array([0.0, 0.0, 8.0, 0.0, 0.0]), 3, 1, axes=0)
         Array([0., 2., 4., 2., 0.], dtype=float32)
     """
     x = arguments.numeric_array("x", x)
-    mode = _PAD_MODES[arguments.choice("pad_mode", pad_mode, tuple(_PAD_MODES))]
+    mode = borders.checked_mode(pad_mode, also=("constant",))
     axes = arguments.pooled_axes(x.shape, axes, "window_shape", window_shape)
     sizes = arguments.sizes("window_shape", window_shape, len(axes))
     steps = sizes if strides is None else arguments.sizes("strides", strides, len(axes))
-    pads = [(size + step - 2) // 2 for size, step in zip(sizes, steps, strict=True)]
-    # Here the padding holds values, so a window of nothing else is fine.
-    window = Window.parse(x.shape, sizes, steps, pads, axes=axes, may_be_empty=True)
+    if padding is None:
+        padding = [(size + step - 2) // 2 for size, step in zip(sizes, steps, strict=True)]
+    window = Window.parse(x.shape, sizes, steps, padding, axes=axes, padding_is_real=True)
     return dtypes.by_parts(lambda x: _blur(window, x, mode), x)

@@ -8,10 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpool._pools.marks import site
+from jaxpool._pools.sliding import parse_sliding
 from jaxpool._rules.patches import window_patches
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Padding
-from jaxpool._windows.window import Window
+from jaxpool._windows.borders import PadMode
 
 Reducer = Callable[[Array, Array], Array]
 
@@ -30,6 +31,7 @@ def pool(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
 ) -> Array:
     """Pool with your own reduction; JAX differentiates it. The other arguments are `max_pool`'s.
 
@@ -53,8 +55,10 @@ def pool(
     if not callable(reducer):
         raise TypeError(f"reducer must be a function of (values, valid), got {reducer!r}.")
     x = arguments.numeric_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
-    values, valid = _patches(window, x, arguments.checked_mask(mask, x.shape))
+    window, x, mask, _ = parse_sliding(
+        x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode
+    )
+    values, valid = _patches(window, x, mask)
     is_empty = None if mask is None else ~valid.any(-1)
     y = reducer(values, valid if is_empty is None else valid | is_empty[..., None])
     if getattr(y, "shape", None) != values.shape[:-1]:

@@ -5,9 +5,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpool._pools.marks import site
+from jaxpool._pools.sliding import parse_sliding
 from jaxpool._rules.max import Extremum, window_extremum
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Padding, Ties
+from jaxpool._windows.borders import PadMode
 from jaxpool._windows.window import Window
 
 _extremum = jax.jit(window_extremum, static_argnames=("window", "ties", "largest", "with_indices"))
@@ -40,6 +42,7 @@ def max_pool(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
     ties: Ties = "split",
 ) -> Array:
     """Take the maximum of each window.
@@ -51,13 +54,16 @@ def max_pool(
         window_shape: A length per pooled axis. One int serves for all, and needs `axes`.
         strides: The step between windows. `None` means the window, so that none overlap.
         padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"` or `"CAUSAL"`; an int; or, per axis, an int
-            or a `(low, high)` pair. Padding never wins and takes no gradient.
+            or a `(low, high)` pair. Without a `pad_mode`, padding never wins and takes no gradient.
         dilation: The step between the taps of a window.
         ceil_mode: Keep a last window that hangs over the end.
         mask: Boolean, of the rank of `x`, and broadcastable to it. Where it is False the element
             is absent, and may hold NaN. A window left empty gives 0.
         axes: The pooled axes. The default is the `len(window_shape)` axes before the last;
             `(-2, -1)` pools channels-first images.
+        pad_mode: `None`, or what fills the padding, as in `jnp.pad`: `"reflect"`, `"symmetric"`,
+            `"edge"` (or `"replicate"`) or `"wrap"` (or `"circular"`). The copies are real taps:
+            they count, tie, carry their source's mask, and pass their gradient to it.
         ties: `"split"` shares a window's gradient evenly among its maxima. `"first"` gives it to
             the first in row-major order, as torch does.
 
@@ -69,8 +75,17 @@ def max_pool(
         Array([0. , 0.5, 0.5, 0. ], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(
-        x.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
+    window, x, mask, _ = parse_sliding(
+        x,
+        window_shape,
+        strides,
+        padding,
+        dilation,
+        ceil_mode,
+        mask,
+        axes,
+        pad_mode,
+        may_be_symbolic=True,
     )
     return pool_extrema(window, x, mask, ties).values
 
@@ -86,6 +101,7 @@ def min_pool(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
     ties: Ties = "split",
 ) -> Array:
     """Take the minimum of each window. The arguments are those of `max_pool`.
@@ -95,8 +111,17 @@ def min_pool(
         Array([1, 2], dtype=int32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(
-        x.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
+    window, x, mask, _ = parse_sliding(
+        x,
+        window_shape,
+        strides,
+        padding,
+        dilation,
+        ceil_mode,
+        mask,
+        axes,
+        pad_mode,
+        may_be_symbolic=True,
     )
     return pool_extrema(window, x, mask, ties, largest=False).values
 
@@ -112,6 +137,7 @@ def max_pool_with_indices(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
     ties: Ties = "first",
 ) -> tuple[Array, Array]:
     """As `max_pool`, and also say where each maximum came from.
@@ -124,5 +150,8 @@ def max_pool_with_indices(
         (Array([9, 4], dtype=int32), Array([1, 2], dtype=int32))
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
-    return pool_extrema(window, x, mask, ties, with_indices=True).pair()
+    parsed = parse_sliding(
+        x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode
+    )
+    y, indices = pool_extrema(parsed.window, parsed.x, parsed.mask, ties, with_indices=True).pair()
+    return y, parsed.in_callers_input(indices)

@@ -1,5 +1,6 @@
 """Global pools: one window over whole axes."""
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -7,9 +8,13 @@ from jaxpool._pools.average import pool_mean
 from jaxpool._pools.extrema import pool_extrema
 from jaxpool._pools.marks import site
 from jaxpool._pools.smooth import pool_gem
+from jaxpool._rules.moments import mean_and_std, weighted_mean
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Ties
 from jaxpool._windows.window import Window
+
+_weighted_mean = jax.jit(weighted_mean, static_argnames="window")
+_mean_and_std = jax.jit(mean_and_std, static_argnames=("window", "eps"))
 
 
 def _shaped(y: Array, window: Window, keepdims: bool) -> Array:
@@ -18,18 +23,78 @@ def _shaped(y: Array, window: Window, keepdims: bool) -> Array:
 
 @site
 def global_avg_pool(
-    x: ArrayLike, axes: Ints, *, mask: ArrayLike | None = None, keepdims: bool = False
+    x: ArrayLike,
+    axes: Ints,
+    *,
+    mask: ArrayLike | None = None,
+    keepdims: bool = False,
+    weights: ArrayLike | None = None,
 ) -> Array:
-    """Take the mean over `axes` of the elements that `mask` keeps; 0 if it keeps none.
+    """Take the mean over `axes`, or `sum(weights * x) / sum(weights)`; 0 if nothing counts.
+
+    Args:
+        x: Any numbers. Dtypes are as in `avg_pool`.
+        axes: The pooled axes.
+        mask: As in `max_pool`. It hides a NaN, in `x` or in `weights`.
+        keepdims: Keep the pooled axes, with length 1.
+        weights: Not negative, of the rank of `x`, and broadcastable to it. They have gradients. A
+            weight of 0 does not hide a NaN.
+
+    Returns:
+        An array of the shape of `x` without the pooled axes, unless `keepdims` keeps them.
 
     Examples:
         >>> x = jnp.array([[1.0, 3.0, jnp.nan], [2.0, 4.0, 6.0]])
         >>> global_avg_pool(x, 1, mask=~jnp.isnan(x))
         Array([2., 4.], dtype=float32)
+        >>> global_avg_pool(jnp.array([1.0, 3.0]), 0, weights=jnp.array([3.0, 1.0]))
+        Array(1.5, dtype=float32)
     """
     x = arguments.numeric_array("x", x)
     window = Window.global_(x.shape, axes)
-    return _shaped(pool_mean(window, x, arguments.checked_mask(mask, x.shape)), window, keepdims)
+    mask, weights = (
+        arguments.checked_mask(mask, x.shape),
+        arguments.checked_weights(weights, x.shape),
+    )
+    y = pool_mean(window, x, mask) if weights is None else _weighted_mean(window, x, mask, weights)
+    return _shaped(y, window, keepdims)
+
+
+@site
+def global_stats_pool(
+    x: ArrayLike,
+    axes: Ints,
+    *,
+    mask: ArrayLike | None = None,
+    keepdims: bool = False,
+    weights: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> tuple[Array, Array]:
+    """Take the mean and the standard deviation over `axes`; both are 0 if nothing counts.
+
+    The other arguments are those of `global_avg_pool`, but `x` is real.
+
+    Args:
+        eps: The deviation is `sqrt(variance + eps)`, with the weighted population variance. With
+            an `eps` of 0 too, its gradient on constant input is 0, not NaN.
+
+    Returns:
+        `(mean, std)`, each of the shape and dtype that `global_avg_pool` gives.
+
+    Examples:
+        >>> global_stats_pool(jnp.array([1.0, 5.0]), 0, eps=0)
+        (Array(3., dtype=float32), Array(2., dtype=float32))
+    """
+    x = arguments.real_array("x", x)
+    window = Window.global_(x.shape, axes)
+    mean, std = _mean_and_std(
+        window,
+        x,
+        arguments.checked_mask(mask, x.shape),
+        arguments.checked_weights(weights, x.shape),
+        arguments.small_offset("eps", eps, 1e-5),
+    )
+    return _shaped(mean, window, keepdims), _shaped(std, window, keepdims)
 
 
 @site

@@ -4,10 +4,11 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxpool._pools.sliding import parse_sliding
 from jaxpool._rules.max import window_any
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, Padding
-from jaxpool._windows.window import Window
+from jaxpool._windows.borders import PadMode
 
 _any = jax.jit(window_any, static_argnames="window")
 
@@ -21,6 +22,7 @@ def pool_mask(
     dilation: Ints = 1,
     ceil_mode: bool = False,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
 ) -> Array:
     """Say which outputs of a pool with these arguments are not empty.
 
@@ -31,7 +33,7 @@ def pool_mask(
         Array([ True,  True, False], dtype=bool)
     """
     mask = arguments.as_array("mask", mask)
-    window = Window.parse(
-        mask.shape, window_shape, strides, padding, dilation, ceil_mode, axes, may_be_symbolic=True
-    )
-    return _any(window, arguments.checked_mask(mask, mask.shape))
+    arguments.checked_mask(mask, mask.shape)
+    geometry = (window_shape, strides, padding, dilation, ceil_mode)
+    parsed = parse_sliding(mask, *geometry, None, axes, pad_mode, may_be_symbolic=True)
+    return _any(parsed.window, parsed.x)

@@ -9,10 +9,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpool._pools.marks import site
+from jaxpool._pools.sliding import parse_sliding
 from jaxpool._rules.max import window_extremum
 from jaxpool._rules.patches import window_patches
 from jaxpool._windows import arguments, dtypes
 from jaxpool._windows.arguments import Ints, Padding, Ties
+from jaxpool._windows.borders import PadMode
 from jaxpool._windows.window import Window
 
 
@@ -49,6 +51,7 @@ def median_pool(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
     ties: Ties = "split",
 ) -> Array:
     """Take the median of each window's real elements. The arguments are those of `max_pool`.
@@ -62,5 +65,7 @@ def median_pool(
         Array([2., 3.], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
-    return _median(window, x, arguments.checked_mask(mask, x.shape), arguments.tie_rule(ties))
+    window, x, mask, _ = parse_sliding(
+        x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode
+    )
+    return _median(window, x, mask, arguments.tie_rule(ties))

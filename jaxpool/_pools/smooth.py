@@ -4,16 +4,17 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpool._pools.marks import site
+from jaxpool._pools.sliding import parse_sliding
 from jaxpool._rules.kernels import Exponential, Power, power
 from jaxpool._rules.max import window_extremum
 from jaxpool._rules.norm import Norm, window_norm
 from jaxpool._windows import arguments, dtypes
 from jaxpool._windows.arguments import Ints, Padding
+from jaxpool._windows.borders import PadMode
 from jaxpool._windows.exponent import Exponent
 from jaxpool._windows.window import Window
 
@@ -39,9 +40,7 @@ def _smooth(window: Window, norm: Norm, x: Array, mask: Array | None, p: Exponen
 
 def pool_gem(window: Window, x: Array, mask: ArrayLike | None, p: ArrayLike, eps: float) -> Array:
     """Check the arguments that both GeM pools share, and apply the rule."""
-    eps = arguments.real_number("eps", eps)
-    if not 0 <= eps < np.inf:
-        raise ValueError(f"eps must be finite and not negative, got {eps}. The usual one is 1e-6.")
+    eps = arguments.small_offset("eps", eps, 1e-6)
     exponent = Exponent.parse("p", p, x.shape, window.axes)
     norm = Norm(power(exponent.small_power), per=1, floor=eps)
     return _smooth(window, norm, x, arguments.checked_mask(mask, x.shape), exponent)
@@ -58,6 +57,7 @@ def lp_pool(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
     p: ArrayLike = 2.0,
 ) -> Array:
     """Take the Lp norm of each window, `sum(|x|**p) ** (1/p)`.
@@ -76,10 +76,12 @@ def lp_pool(
         Array([5.], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
+    window, x, mask, _ = parse_sliding(
+        x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode
+    )
     exponent = Exponent.parse("p", p, x.shape, window.axes)
     norm = Norm(power(exponent.small_power))
-    return _smooth(window, norm, x, arguments.checked_mask(mask, x.shape), exponent)
+    return _smooth(window, norm, x, mask, exponent)
 
 
 @site
@@ -93,6 +95,7 @@ def gem_pool(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
     p: ArrayLike = 3.0,
     eps: float = 1e-6,
 ) -> Array:
@@ -107,7 +110,9 @@ def gem_pool(
         Array([5.], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
+    window, x, mask, _ = parse_sliding(
+        x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode
+    )
     return pool_gem(window, x, mask, p, eps)
 
 
@@ -122,6 +127,7 @@ def logsumexp_pool(
     ceil_mode: bool = False,
     mask: ArrayLike | None = None,
     axes: Ints | None = None,
+    pad_mode: PadMode | None = None,
     sharpness: ArrayLike = 1.0,
 ) -> Array:
     """Take a smooth maximum of each window, `log(mean(exp(sharpness * x))) / sharpness`.
@@ -139,7 +145,9 @@ def logsumexp_pool(
         Array([1000.], dtype=float32)
     """
     x = arguments.real_array("x", x)
-    window = Window.parse(x.shape, window_shape, strides, padding, dilation, ceil_mode, axes)
+    window, x, mask, _ = parse_sliding(
+        x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode
+    )
     exponent = Exponent.parse("sharpness", sharpness, x.shape, window.axes)
     norm = Norm(Exponential(), per=1)
-    return _smooth(window, norm, x, arguments.checked_mask(mask, x.shape), exponent)
+    return _smooth(window, norm, x, mask, exponent)

@@ -49,10 +49,8 @@ def max_unpool(
     pooled = arguments.pooled_axes(y.shape, axes, "output_shape", output_shape)
     lengths = tuple(output_lengths(y.shape, pooled, output_shape))
     arguments.check_indexable("output_shape", lengths)
-    if indices.size and not arguments.holds_tracer(given):
-        with jax.ensure_compile_time_eval():
-            concrete = given if isinstance(given, Array) else np.asarray(given)
-            low, high = int(concrete.min()), int(concrete.max())
+    if extent := arguments.concrete_range(given):
+        low, high = extent
         if low < -1 or high >= math.prod(lengths):
             raise ValueError(
                 f"indices run from {low} to {high}, but output_shape {lengths} has only "

@@ -7,13 +7,14 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-Rule = Callable[[Any, tuple[Array, ...], Array | None], tuple[Array, Any]]
+Rule = Callable[[Any, tuple[Array, ...], Any], tuple[Array, Any]]
 
 
 def with_forward_mode(rule: Rule) -> Rule:
     """Give a `custom_vjp` function forward mode: the transpose of its own backward rule.
 
     `rule(static, operands, mask)` closes over no array, and returns a value and some integers.
+    `mask` is any tree of arrays that have no gradient.
     Higher derivatives go through its forward rule, so that must be differentiable in turn.
     """
     wrapped = jax.custom_jvp(rule, nondiff_argnums=(0,))

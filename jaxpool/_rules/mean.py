@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -62,8 +63,8 @@ def _divided(
     return total / window_count(window, mask, total.ndim, total.dtype, with_padding=with_padding)
 
 
-def _masked(x: Array, mask: Array | None) -> Array:
-    return x if mask is None else jnp.where(mask, x, 0)
+def masked(x: Array, mask: Array | None) -> Array:
+    return x if mask is None else jnp.where(mask, x, np.zeros((), x.dtype))
 
 
 @Operation
@@ -76,7 +77,7 @@ def _sum(backend: Backend, window: Window, x: Array) -> list[Array]:
 def _mean(
     backend: Backend, window: Window, x: Array, mask: Array | None, **divisor: Any
 ) -> list[Array]:
-    total = window_sum(window, _masked(dtypes.widened(x), mask))
+    total = window_sum(window, masked(dtypes.widened(x), mask))
     return [_divided(window, total, mask, **divisor).astype(x.dtype)]
 
 
@@ -90,7 +91,7 @@ def _mean_for_training(
         loops = backend.on(pass_)
         return loops.add_up(x) if pass_.target == plan.output else loops.reduce(x, SUM)
 
-    total = plan.forward(_masked(dtypes.widened(x), mask), step)[plan.output]
+    total = plan.forward(masked(dtypes.widened(x), mask), step)[plan.output]
     return [_divided(window, total, mask, **divisor).astype(x.dtype)]
 
 
@@ -102,9 +103,7 @@ def _spread_mean(
         return backend.on(pass_).spread_evenly(grad)
 
     share = _divided(window, dtypes.widened(grad), mask, **divisor)
-    return [
-        _masked(backend.plan_for_sums(window).backward(share, step)[0], mask).astype(grad.dtype)
-    ]
+    return [masked(backend.plan_for_sums(window).backward(share, step)[0], mask).astype(grad.dtype)]
 
 
 _mean.is_transpose_of(_spread_mean)

@@ -118,6 +118,15 @@ def tie_rule(ties: Any) -> str:
     return choice("ties", ties, ("split", "first"))
 
 
+def small_offset(name: str, value: Any, usual: float) -> float:
+    number = real_number(name, value)
+    if not 0 <= number < np.inf:
+        raise ValueError(
+            f"{name} must be finite and not negative, got {number}. The usual one is {usual:g}."
+        )
+    return number
+
+
 def real_number(name: str, value: Any) -> float:
     if isinstance(value, np.ndarray | Array) and not is_traced(value) and value.ndim == 0:
         value = value.item()
@@ -143,7 +152,8 @@ def named_axes(
         if not may_be_symbolic and not isinstance(shape[axis], int):
             raise TypeError(
                 f"axes {axes!r} pools the symbolic length {shape[axis]} of shape {shape}. Fix "
-                "that length; only max_pool, min_pool, avg_pool and the global pools take one."
+                "that length; only max_pool, min_pool, avg_pool and the global and segment pools "
+                "take one."
             )
         if shape[axis] == 0:
             raise ValueError(
@@ -192,17 +202,53 @@ def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None
         raise TypeError(
             f"mask must be boolean, and True where an element counts; got dtype {mask.dtype}. For "
             "a mask of ones and zeros, pass mask == 1. For an additive mask of 0 and a large "
-            "negative number, pass mask == 0. For weights, divide the average of weights * x by "
-            "that of the weights."
+            "negative number, pass mask == 0. For weights, global_avg_pool and global_stats_pool "
+            "take weights=."
         )
-    if mask.ndim != len(shape) or any(
-        m not in (1, n) for m, n in zip(mask.shape, shape, strict=True)
+    return _broadcastable("mask", mask, shape)
+
+
+def checked_weights(given: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+    if given is None:
+        return None
+    weights = as_array("weights", given)
+    if not any(jnp.issubdtype(weights.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(
+            f"weights must be real numbers, got dtype {weights.dtype}. Pass booleans as mask."
+        )
+    if (extent := concrete_range(given)) and extent[0] < 0:
+        raise ValueError(
+            f"weights must not be negative, got {extent[0]:g}. If they are logits or an additive "
+            "mask, pass their softmax."
+        )
+    return _broadcastable("weights", weights, shape)
+
+
+def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
+    if array.ndim != len(shape) or any(
+        m not in (1, n) for m, n in zip(array.shape, shape, strict=True)
     ):
         raise ValueError(
-            f"mask of shape {mask.shape} must have the rank of the input, of shape {shape}, and "
-            "broadcast to it. Add axes of length 1, as in mask[..., None]."
+            f"{name} of shape {array.shape} must have the rank of the input, of shape {shape}, and "
+            f"broadcast to it. Add axes of length 1, as in {name}[..., None]."
         )
-    return mask
+    return array
+
+
+def concrete_range(given: Any) -> tuple[Any, Any] | None:
+    """The least and greatest entry that is not NaN, or `None` if `given` is traced or empty.
+
+    A NumPy array is read as it is, since JAX may cut it down to 32 bits.
+    """
+    if holds_tracer(given):
+        return None
+    array = given if isinstance(given, Array) else np.asarray(given)
+    if not array.size:
+        return None
+    if isinstance(array, np.ndarray):
+        return np.fmin.reduce(array, None).item(), np.fmax.reduce(array, None).item()
+    with jax.ensure_compile_time_eval():
+        return jnp.nanmin(array).item(), jnp.nanmax(array).item()
 
 
 def check_indexable(name: str, lengths: Sequence[int]) -> None:

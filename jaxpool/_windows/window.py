@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -64,6 +64,11 @@ class Window:
         return jnp.broadcast_to(mask, [lengths.get(axis, n) for axis, n in enumerate(mask.shape)])
 
     @classmethod
+    def shared(cls, slides: Iterable[Slide | Bins | WholeAxis]) -> "Window":
+        """One object for equal windows: `jit` can keep every static argument that it is shown."""
+        return _first_seen(cls(tuple(slides)))
+
+    @classmethod
     def parse(
         cls,
         shape: tuple[int, ...],
@@ -74,10 +79,13 @@ class Window:
         ceil_mode: Any = False,
         axes: Any = None,
         *,
-        may_be_empty: bool = False,
+        padding_is_real: bool = False,
         may_be_symbolic: bool = False,
     ) -> "Window":
-        """Sliding windows, from the arguments that `max_pool` documents."""
+        """Sliding windows, from the arguments that `max_pool` documents.
+
+        If the padding is real, it will hold values, and so a window of nothing else is fine.
+        """
         hint = ", or, if it is channels-first, pass axes" if axes is None else ""
         axes = arguments.pooled_axes(
             shape, axes, "window_shape", window_shape, may_be_symbolic=may_be_symbolic
@@ -94,6 +102,9 @@ class Window:
         for i, (axis, (low, high)) in enumerate(zip(axes, pads, strict=True)):
             length, stride = lengths[i], strides[i]
             count = output_length(length, spans[i], stride, low, high, ceil_mode)
+            if padding_is_real and ceil_mode:
+                fitting = output_length(length, spans[i], stride, low, high, False)
+                count = jax.core.max_dim(count, fitting)
             is_symbolic = not isinstance(length, int)
             if is_symbolic and isinstance(padding, str) and padding.upper() != "VALID":
                 # The same number, in a form that JAX can show to be positive.
@@ -119,14 +130,14 @@ class Window:
             stride = 1 if count == 1 else stride
             step = dilations[i] if sizes[i] > 1 else 1
             slide = Slide(axis, length, count, sizes[i], stride, step, low, high)
-            if not may_be_empty and slide.has_empty_window():
+            if not padding_is_real and slide.has_empty_window():
                 raise ValueError(
                     f"padding {padding!r} leaves a window that holds only padding, along axis "
                     f"{axis} of shape {shape} with window_shape {sizes} and dilation {dilations}. "
                     "Use less padding."
                 )
             slides.append(slide)
-        return _shared(cls(tuple(slides)))
+        return cls.shared(slides)
 
     @classmethod
     def adaptive(cls, shape: tuple[int, ...], output_shape: Any, axes: Any) -> "Window":
@@ -152,18 +163,17 @@ class Window:
                     "where the limit on both lengths is 2**27. Ask for a length that divides the "
                     "axis, or pool it in parts."
                 )
-        return _shared(cls(tuple(slides)))
+        return cls.shared(slides)
 
     @classmethod
     def global_(cls, shape: tuple[int, ...], axes: Any) -> "Window":
         """One window over all of `axes`."""
         axes = arguments.named_axes(shape, axes, may_be_symbolic=True)
-        return _shared(cls(tuple(WholeAxis(axis, shape[axis]) for axis in axes)))
+        return cls.shared(WholeAxis(axis, shape[axis]) for axis in axes)
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared(window: Window) -> Window:
-    """One object for equal windows: `jit` can keep every static argument that it is shown."""
+def _first_seen(window: Window) -> Window:
     return window
 
 

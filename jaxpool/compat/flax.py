@@ -106,7 +106,7 @@ def pool(
     start = arguments.numeric_array("init", init)
     if start.ndim:
         raise ValueError(f"init must be one number, got an array of shape {start.shape}.")
-    window = Window.parse(x.shape, **options, may_be_empty=True, may_be_symbolic=True)
+    window = Window.parse(x.shape, **options, padding_is_real=True, may_be_symbolic=True)
     slides = [slide for slide in window.slides if isinstance(slide, Slide)]
 
     is_known = dtypes.is_float(x.dtype) and not arguments.is_traced(init)

@@ -52,6 +52,8 @@ def refused(argument):
             ]
         ),
         ("ceil_mode", "yes"),
+        # Under "VALID", even a known mode is a mistake.
+        *(("pad_mode", v) for v in ["mirror", "constant", 0, "wrap"]),
     ],
 )
 def test_bad_window_arguments_are_named(argument, value):
@@ -94,6 +96,39 @@ def test_bad_window_arguments_are_named(argument, value):
         ("key", lambda: jaxpool.fractional_max_pool(0, X, (2, 2), 2)),
         ("axes", lambda: jaxpool.global_avg_pool(X, None)),
         ("pad_mode", lambda: jaxpool.blur_pool(X, (3, 3), pad_mode="mirror")),
+        ("pad_mode", lambda: jaxpool.max_pool(X, (3, 3), 1, "SAME", pad_mode="mirror")),
+        ("padding", lambda: jaxpool.blur_pool(X, (3, 3), padding=-1)),
+        *(
+            ("weights", lambda pool=pool, w=w: jax.jit(lambda x: pool(x, 0, weights=w))(np.ones(2)))
+            for pool in (jaxpool.global_avg_pool, jaxpool.global_stats_pool)
+            for w in [[1, -1], f32([np.nan, -1e-9]), [True, False], [1j, 1], [1, 1, 1], 1.0, "all"]
+        ),
+        ("eps", lambda: jaxpool.global_stats_pool(X, 1, eps=-1)),
+        ("x", lambda: jaxpool.global_stats_pool(X.astype(complex), 1)),
+        *(
+            (
+                "segment_ids",
+                lambda ids=ids: jax.jit(lambda x: jaxpool.segment_max_pool(x, ids, 2))(X),
+            )
+            for ids in [
+                [0.0, 1.0],
+                [True, False],
+                [0, 1, 1],
+                [[0, 1]],
+                0,
+                [0, 2],
+                None,
+                jnp.array([0, 2]),
+                np.array([0, 2**32]),
+            ]
+        ),
+        ("segment_ids", lambda: jaxpool.segment_avg_pool(X, np.zeros((1, 4), int), 2, axis=1)),
+        ("num_segments", lambda: jax.jit(jaxpool.segment_avg_pool)(X, np.zeros(2, int), 2)),
+        *(
+            ("num_segments", lambda n=n: jaxpool.segment_max_pool(X, [0, 0], n))
+            for n in [0, 2.0, None, 2**31]
+        ),
+        ("axis", lambda: jaxpool.segment_max_pool(X, [0, 0], 1, axis=4)),
         ("reducer", lambda: jaxpool.pool(X, (2, 2), (2, 2))),
         ("reducer", lambda: jaxpool.pool(X, lambda values, valid: values.sum(), (2, 2))),
         ("indices", lambda: jaxpool.max_unpool(X, X, (8, 8))),
@@ -157,7 +192,7 @@ def test_the_mends_for_an_int_window_pool_the_right_axes_in_each_layout(rank):
 
 @pytest.mark.parametrize(("kind", "mask"), [("ones and zeros", [1, 0]), ("additive", [0, -1e9])])
 def test_the_mend_for_each_kind_of_float_mask_keeps_the_right_elements(kind, mask):
-    with pytest.raises(TypeError, match="weights") as error:
+    with pytest.raises(TypeError, match="weights=") as error:
         jaxpool.global_avg_pool(f32([3, 9]), 0, mask=f32(mask))
     mend = re.search(rf"{kind}.*?pass (mask .*?)\.", str(error.value))[1]
     assert jaxpool.global_avg_pool(f32([3, 9]), 0, mask=eval(mend, {"mask": f32(mask)})) == 3

@@ -1,6 +1,7 @@
 """The values and gradients at every site of a loss."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import unmapped_aval
 
-from jaxpool._inspect.hooks import check_callable, has_gradient, zero_like_batch, zeros_of
+from jaxpool._inspect.hooks import add_to, check_callable, has_gradient, zero_like_batch, zeros_of
 from jaxpool._inspect.program import primitives
 from jaxpool._inspect.program.calls import Traced, trace
 from jaxpool._inspect.program.replay import Replay, Select, as_it_was, check_chosen, check_reach
@@ -30,7 +31,8 @@ class GradientReport:
         aux: The second result of `loss_fn` under `has_aux`; otherwise `None`.
         rows: One for each selected site, with `.site`, `.input`, `.output`, `.grad_input` and
             `.grad_output`. The arrays have a leading axis for each `scan` around the site, and
-            are 0 where it was in a branch that was not taken.
+            are 0 where it was in a branch that was not taken. For `global_stats_pool`, the output
+            and its gradient are each a pair.
     """
 
     loss: Array
@@ -60,7 +62,7 @@ class _Record(NamedTuple):
     """It goes to a site as zeros, of which the first two are added there, and comes back filled."""
 
     input: Array
-    output: Array
+    output: Any
     taken: Array
     tie_share: Array | None
 
@@ -126,16 +128,16 @@ def _check_result(traced: Traced, has_aux: bool) -> None:
 def _record_type(found: Found) -> _Record:
     scalar, eqn = jax.core.ShapedArray((), np.float32), found.eqn
     ties = scalar if can_count_ties(found) else None
-    types: Any = [eqn.invars[found.operand].aval, eqn.outvars[0].aval, scalar, ties]
+    types: Any = [eqn.invars[found.operand].aval, found.output_type(), scalar, ties]
     for length in map(primitives.scan_length, reversed(found.around)):
         if length is not None:
-            types = [t and unmapped_aval(length, 0, t) for t in types]
+            types = jax.tree.map(functools.partial(unmapped_aval, length, 0), types)
     return _Record(*types)
 
 
 def _record(found: Found, operands: list[Any], zeros: _Record) -> tuple[list[Any], _Record]:
     x = operands[found.operand] = operands[found.operand] + zeros.input
-    y, *indices = as_it_was(found.eqn, operands)
+    y, indices = found.split(as_it_was(found.eqn, operands))
     ties = None if zeros.tie_share is None else zeros.tie_share + tie_share(found, operands)
-    y += zeros.output
-    return [y, *indices], _Record(x, y, zeros.taken + 1, ties)
+    y = add_to(y, zeros.output)
+    return [*jax.tree.leaves(y), *indices], _Record(x, y, zeros.taken + 1, ties)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from jaxpool._inspect.hooks import Hook, call_with_hook, check_callable
 from jaxpool._inspect.program.calls import trace, wrapping
 from jaxpool._inspect.program.replay import Replay, as_it_was, check_chosen, check_reach
@@ -54,14 +56,15 @@ def _call_with_hooks(
     check_reach("hook_for", chosen, barred=["while"])
 
     def hooked(found: Found, operands: list[Any], _: None) -> tuple[list[Any], None]:
-        at, results = found.operand, []
+        at, indices = found.operand, []
 
         def call(x: Any) -> Any:
-            results.extend(as_it_was(found.eqn, [*operands[:at], x, *operands[at + 1 :]]))
-            return results[0]
+            y, rest = found.split(as_it_was(found.eqn, [*operands[:at], x, *operands[at + 1 :]]))
+            indices.extend(rest)
+            return y
 
-        hook, y_type = hooks[found.site.index], found.eqn.outvars[0].aval
+        hook, y_type = hooks[found.site.index], found.output_type()
         y = call_with_hook(call, operands[at], hook, lambda: (y_type, operands))
-        return [y, *results[1:]], None
+        return [*jax.tree.leaves(y), *indices], None
 
     return traced.finish(Replay(hooks, hooked).outputs(traced, block, {})[0])

@@ -23,7 +23,12 @@ _KEEPING_CONSTANT = frozenset(
     """broadcast_in_dim convert_element_type copy pvary reshape reshard sharding_constraint squeeze
     stop_gradient transpose""".split()  # noqa: SIM905
 )
-_OUR_FORWARD_PASSES = ("jaxpool_extremum", "jaxpool_find_winners", "jaxpool_scaled_norm")
+_OUR_FORWARD_PASSES = (
+    "jaxpool_extremum",
+    "jaxpool_find_",
+    "jaxpool_scaled_norm",
+    "jaxpool_segment_max",
+)
 _BACKWARD_PASSES = ("select_and_scatter", "select_and_gather", "jaxpool_spread", "jaxpool_collect")
 
 
@@ -66,6 +71,15 @@ class Found(NamedTuple):
     around: tuple[Equation, ...]
     # The traceback that its source comes from.
     traceback: Any
+
+    def split(self, results: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """The site's output, which is one array or a mean and a deviation; and then any indices."""
+        if self.site.kind == "global_stats_pool":
+            return tuple(results), []
+        return results[0], list(results[1:])
+
+    def output_type(self) -> Any:
+        return self.split([var.aval for var in self.eqn.outvars])[0]
 
 
 @dataclasses.dataclass
@@ -196,5 +210,5 @@ def _check_custom_rule(program: Program) -> None:
     """What is inside a custom rule is no site. But an export is one, and so is a pool of ours that
     was traced without its mark."""
     for eqn in primitives.equations(program, skip=primitives.marked_kind):
-        if eqn.primitive.name in _OUR_FORWARD_PASSES or primitives.hides_a_pool(eqn):
+        if eqn.primitive.name.startswith(_OUR_FORWARD_PASSES) or primitives.hides_a_pool(eqn):
             _check_is_readable(eqn)

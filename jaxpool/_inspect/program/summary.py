@@ -21,9 +21,9 @@ _HEADINGS = ("#", "kind", "path", "source", "|grad in|", "|grad out|", "zero", "
 class Row:
     site: Site = dataclasses.field(metadata={"static": True})
     input: Array
-    output: Array
+    output: Any
     grad_input: Array
-    grad_output: Array
+    grad_output: Any
     # These two have only the leading axes: one entry for each step of the scans around the site.
     taken: Array
     tie_share: Array | None
@@ -60,10 +60,12 @@ def summarize(row: Row) -> SummaryRow:
 
 
 @jax.jit
-def _numbers(grad_input: Array, grad_output: Array, taken: Array, tie_share: Array | None) -> Any:
+def _numbers(grad_input: Array, grad_output: Any, taken: Array, tie_share: Array | None) -> Any:
     def over_steps_taken(shares: Array) -> Array:
         return jnp.where(taken, shares, 0).sum() / jnp.maximum(taken.sum(dtype=np.float32), 1)
 
+    # A pair is stacked.
+    grad_output = jnp.asarray(grad_output)
     own_axes = tuple(range(taken.ndim, grad_input.ndim))
     zero_shares = (grad_input == 0).mean(own_axes, np.float32)
     return (

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxpool._inspect.program import primitives
 from jaxpool._inspect.program.sites import Found
 from jaxpool._inspect.program.swap import foreign_window
+from jaxpool._rules import segments
 from jaxpool._rules.max import ties_in_search, window_ties
 from jaxpool._windows.window import Window
 
@@ -34,4 +35,6 @@ def _with_flags_for_extrema(place: int, eqn: Any, operands: list[Any]) -> list[A
         return primitives.run(primitives.bodies(eqn)[0], operands, _with_flags_for_extrema)
     results = primitives.bind(eqn, operands)
     flags = ties_in_search(eqn.primitive, operands, eqn.params)
+    if flags is None:
+        flags = segments.ties_in_search(eqn.primitive, operands, eqn.params)
     return results if flags is None else [flags.astype(results[0].dtype), *results[1:]]

@@ -313,3 +313,31 @@ def test_eager_calls_compile_once_and_keep_nothing(inside, caplog):
     assert "Compiling" not in caplog.text
     with jax.checking_leaks():
         jax.eval_shape(lambda x: (gradient_report(loss, x), [jax.grad(f)(x) for f in wrapped]), X)
+
+
+def test_a_site_with_two_results_shows_and_hooks_both():
+    def loss(x):
+        mean, std = jax.lax.map(lambda row: jaxpool.global_stats_pool(row, 0, eps=0), x)
+        return (3 * mean + 4 * std).sum()
+
+    x = f32([[1, 5]])
+    report = gradient_report(loss, x)
+    assert_close(report.rows[0].output, [[3], [2]])
+    assert_close(report.rows[0].grad_output, [[3], [4]])
+    assert_close(report.rows[0].grad_input, [[-0.5, 3.5]])
+    assert_close(report.summary().rows[0].grad_output_norm, 5)
+    hooked = rewrite_gradients(loss, lambda site: lambda grad, pair, x: grad + pair[1])
+    assert_close(jax.grad(hooked)(x), [[3.5, 7.5]])
+
+
+@pytest.mark.parametrize(
+    ("pool", "wanted"),
+    [
+        (lambda x: jaxpool.segment_max_pool(x, [0, 1, 0, 1], 4), 1 / 4),
+        (lambda x: jaxpool.segment_max_pool_with_indices(x, [0, 1, 0, 1], 2)[0], 1 / 2),
+        (lambda x: jaxpool.max_pool(x, 2, 2, 1, pad_mode="edge", axes=0), 2 / 3),
+    ],
+)
+def test_ties_are_counted_among_segments_and_copies(pool, wanted):
+    summary = gradient_report(lambda x: pool(x).sum(), f32([5, 1, 5, 7])).summary()
+    assert_close(summary.rows[0].tie_share, wanted)

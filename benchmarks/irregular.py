@@ -1,0 +1,101 @@
+"""Segments, weights and borders, against what people write without jaxpool."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+
+import jaxpool
+from benchmarks import formulas, timing
+from benchmarks.cases import CASES
+from benchmarks.measure import Bench, forward_and_backward
+from benchmarks.report import Row, against, size_name
+
+
+def segment_pooling(bench: Bench) -> Iterator[Row]:
+    """Segment pools, forward plus backward"""
+    pools = {
+        "max": (jaxpool.segment_max_pool, jax.ops.segment_max, "amax"),
+        "max, first": (
+            functools.partial(jaxpool.segment_max_pool, ties="first"),
+            jax.ops.segment_max,
+            "amax",
+        ),
+        "mean": (jaxpool.segment_avg_pool, formulas.segment_mean, "mean"),
+    }
+    for shape, count, is_sorted in [
+        ((1_000_000, 64), 10_000, False),
+        ((1_000_000, 64), 10_000, True),
+        ((1_000_000, 64), 100_000, False),
+        ((100_000, 64), 10_000, False),
+        ((50_000, 300), 128, True),
+        ((2_000_000, 3), 50_000, False),
+    ]:
+        x = bench.input(shape)
+        ids = jnp.asarray(timing.segment_ids(len(x), count, is_sorted))
+        for kind, (ours, theirs, how) in pools.items():
+            ours, theirs = (functools.partial(f, num_segments=count) for f in (ours, theirs))
+            turns = {
+                "ours": forward_and_backward(ours, x, ids),
+                "jax.ops": forward_and_backward(theirs, x, ids),
+                "torch": bench.by_torch(
+                    "scatter_reduce", x, count, is_sorted, how, channels_first=True
+                ),
+            }
+            case = f"{kind}, {size_name(shape)} into {count}{', sorted' * is_sorted}"
+            saved = jaxpool.saved_for_backward(ours, x, ids).nbytes / x.size
+            yield against(case, bench.race(turns)) | {"saved bytes per element": saved}
+
+
+def weighted_pooling(bench: Bench) -> Iterator[Row]:
+    """Weighted and statistics pools against the plain `jnp` expression, forward plus backward"""
+
+    def statistics(
+        x: jax.Array, axes: tuple[int, ...], weights: jax.Array | None = None
+    ) -> jax.Array:
+        return jnp.stack(jaxpool.global_stats_pool(x, axes, weights=weights))
+
+    for shape, axes, per_channel in [
+        ((32, 300, 1536), (1,), False),
+        ((32, 300, 1536), (1,), True),
+        ((32, 1536, 300), (2,), False),
+        ((32, 1536, 300), (2,), True),
+        ((16, 32, 32, 256), (1, 2), False),
+    ]:
+        x = bench.input(shape)
+        channels = [axis for axis in range(1, x.ndim) if axis not in axes]
+        weights = 1 + (x if per_channel else x.mean(channels, keepdims=True))
+        row: Row = {
+            "case": f"{size_name(shape)}, weights {size_name((shape[0], *weights.shape[1:]))}"
+        }
+        for kind, pair, given in [
+            ("weighted mean", (jaxpool.global_avg_pool, formulas.weighted_mean), (x, weights)),
+            ("statistics", (statistics, formulas.statistics), (x, None)),
+            ("weighted statistics", (statistics, formulas.statistics), (x, weights)),
+        ]:
+            ours, plain = (
+                forward_and_backward(lambda a, f=f, axes=axes: f(a[0], axes, weights=a[1]), given)
+                for f in pair
+            )
+            ms = bench.race({"ours": ours, "jnp": plain})
+            row |= {f"{kind} ms": ms["ours"], f"{kind} vs jnp": ms["jnp"] / ms["ours"]}
+        yield row
+
+
+def periodic_borders(bench: Bench) -> Iterator[Row]:
+    """Periodic borders against `jnp.pad` and Flax's pool, forward plus backward"""
+    for case in ("ResNet stem", "Inception"):
+        shape, (size, stride, pad) = CASES[case]
+        x, widths = bench.input(shape), ((0, 0), (pad, pad), (pad, pad), (0, 0))
+        for name in ("max_pool", "avg_pool"):
+            ours = formulas.bound(getattr(jaxpool, name), (size, stride, pad), pad_mode="wrap")
+            flax = formulas.bound(getattr(linen, name), (size, stride, 0))
+            turns = {
+                "ours": forward_and_backward(ours, x),
+                "Flax": forward_and_backward(
+                    lambda x, flax=flax, widths=widths: flax(jnp.pad(x, widths, "wrap")), x
+                ),
+            }
+            yield against(f"{name}, {case}", bench.race(turns))

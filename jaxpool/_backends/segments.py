@@ -1,0 +1,103 @@
+"""The loops over segments, which serve every platform: a scatter one way, and a gather back.
+
+Time and memory grow with the elements plus the segments.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxpool._backends import keys
+from jaxpool._backends.seam import not_folded
+from jaxpool._windows import dtypes
+from jaxpool._windows.geometry import ceil_div
+from jaxpool._windows.slicing import along
+
+# A scatter adds one term after another, so its rounding error grows with their number. Past these
+# lengths, a segment has several partial sums; they take a small part of the input's memory.
+_LONGEST_SUM, _LEAST_ELEMENTS_PER_SUM = 2048, 32
+
+
+class Segments:
+    """`count` segments along `axis`. An element whose id is not among them is in none.
+
+    `ids` has the rank of the arrays, and length 1 after `axis`; before it, it may broadcast.
+    """
+
+    def __init__(self, ids: Array, axis: int, count: int) -> None:
+        ids = not_folded(ids)
+        ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
+        self.axis, self.count = axis, count
+        self.is_kept = (ids >= 0) & (ids < count)
+        # JAX would wrap a negative id; one past the end is dropped.
+        self._ids = jnp.where(self.is_kept, ids, count).astype(np.int32)
+
+    def positions(self) -> Array:
+        """Each element's place along the axis."""
+        return along(self.axis, self._ids.ndim, lax.iota(np.int32, self._ids.shape[self.axis]))
+
+    def spread(self, y: Array) -> Array:
+        """Each element's entry of `y`, which has one per segment; 0 if it is in none."""
+        take = self._for_each_row(lambda y, ids: y.at[ids].get(mode="clip"), y, self._ids)
+        return jnp.where(self.is_kept, take, np.zeros((), y.dtype))
+
+    def maximum(self, x: Array, *, scatter_keeps_nan: bool = False) -> Array:
+        """Each segment's maximum. A NaN wins. An empty one has the lowest value of the dtype."""
+        if dtypes.is_float(x.dtype) and not scatter_keeps_nan:
+            # For correctness: as integers, NaN also survives atomics and a change of device.
+            lowest = keys.to_keys(jnp.array(-np.inf, x.dtype), largest=True)
+            best = jnp.maximum(self.maximum(keys.to_keys(x, largest=True)), lowest)
+            return keys.from_keys(best, x.dtype, largest=True)
+
+        def scatter(x: Array, ids: Array) -> Array:
+            lowest = dtypes.bound(x.dtype, upper=False)
+            start = jnp.full_like(x, lowest, shape=(self.count, *x.shape[1:]))
+            return start.at[ids].max(x, mode="drop")
+
+        return self._for_each_row(scatter, x, self._ids)
+
+    def sum(self, x: Array) -> Array:
+        parts, places = 1, self._ids
+        length = self._ids.shape[self.axis]
+        if dtypes.is_float(x.dtype) and isinstance(length, int):
+            run = max(_LONGEST_SUM, _LEAST_ELEMENTS_PER_SUM * self.count, math.isqrt(length))
+            if length > run:
+                parts, places = ceil_div(length, run), places + self.positions() // run * self.count
+                places = jnp.where(self.is_kept, places, parts * self.count)
+
+        def scatter(x: Array, places: Array) -> Array:
+            start = jnp.zeros_like(x, shape=(parts * self.count, *x.shape[1:]))
+            sums = start.at[places].add(x, mode="drop")
+            return sums.reshape(parts, self.count, *x.shape[1:]).sum(0, x.dtype)
+
+        return self._for_each_row(scatter, x, places)
+
+    def sizes(self, flags: Array | None) -> Array:
+        """How many elements of each segment are flagged, as int32; all of them for `None`."""
+        return self.sum((self.is_kept if flags is None else self.is_kept & flags).astype(np.int32))
+
+    def _for_each_row(self, step: Callable[..., Array], x: Array, ids: Array) -> Array:
+        """`step(x, ids)` along a first axis, with a vector of ids, for each index before `axis`."""
+        rows = [axis for axis in range(self.axis) if ids.shape[axis] != 1]
+        ids = ids.squeeze([a for a in range(ids.ndim) if a not in (*rows, self.axis)])
+        for axis in reversed(range(self.axis)):
+            step = jax.vmap(step, (0, 0 if axis in rows else None))
+        return _placed_by_the_compiler(step, x, ids, self.axis)
+
+
+def _placed_by_the_compiler(step: Callable[..., Array], x: Array, ids: Array, axis: int) -> Array:
+    """On an explicit mesh, JAX does not say how the result of a scatter or a gather lies."""
+    shardings = [jax.typeof(array).sharding for array in (x, ids)]
+    mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
+    if mesh is None:
+        return step(x, ids)
+    spec: list[Any] = list(shardings[0].spec)
+    spec[axis] = None
+    placed = jax.NamedSharding(mesh, PartitionSpec(*spec))
+    return jax.sharding.auto_axes(step, out_sharding=placed)(x, ids)

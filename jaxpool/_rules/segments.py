@@ -1,0 +1,252 @@
+"""The rules of `max.py` and `mean.py`, for segments that are named by ids at run time.
+
+The maximum saves the ids and its winners: under `"split"` a byte per element, and under `"first"`
+an index per segment. The mean saves the ids and the mask.
+
+A `Window` here says only which axis is pooled. `ids` has the rank of the input.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpool._backends.bits import wins
+from jaxpool._backends.interface import Backend
+from jaxpool._backends.placement import placed_alike
+from jaxpool._backends.seam import LinearOperation, Operation
+from jaxpool._backends.segments import Segments
+from jaxpool._rules.forward_mode import with_forward_mode
+from jaxpool._rules.max import Extremum
+from jaxpool._rules.mean import masked
+from jaxpool._windows import dtypes
+from jaxpool._windows.window import Window
+
+# The ids and the mask.
+Members = tuple[Array, Array | None]
+
+
+class _Static(NamedTuple):
+    window: Window
+    segments: int
+    ties: str
+    with_indices: bool
+
+
+def segment_max(
+    window: Window,
+    count: int,
+    x: Array,
+    ids: Array,
+    mask: Array | None,
+    ties: str,
+    with_indices: bool,
+) -> Extremum:
+    """The maximum of each segment; 0 if it is empty."""
+    values = x.astype(dtypes.compare_dtype(x.dtype))
+    values = placed_alike(values, *jax.tree.leaves((ids, mask)))[0]
+    # The gradient will lie as the ids do.
+    ids = placed_alike(ids, values)[0]
+    rule = _max_in_both_modes if dtypes.is_float(x.dtype) else _value
+    y, indices = rule(_Static(window, count, ties, with_indices), (values,), (ids, mask))
+    return Extremum(y.astype(x.dtype), indices)
+
+
+def segment_mean(window: Window, count: int, x: Array, ids: Array, mask: Array | None) -> Array:
+    """The mean of each segment; 0 if it is empty."""
+
+    def mean(x: Array) -> Array:
+        return _segment_mean(window, x.astype(dtypes.mean_dtype(x.dtype)), ids, mask, count=count)[
+            0
+        ]
+
+    return dtypes.by_parts(mean, x)
+
+
+def ties_in_search(primitive: Any, arrays: Sequence[Array], params: dict[str, Any]) -> Array | None:
+    """Which segments have several winners, for an equation that is this rule's search."""
+    if primitive not in (_segment_max.primitive, _find_segment_winners.primitive):
+        return None
+    call = params["call"]
+    operands, count = call.structure.unflatten(arrays), dict(call.options)["count"]
+    _, winners = _find_segment_winners(call.window, *operands, count=count, ties="split")
+    return _segment_has_tie(call.window, winners, operands[1], count=count)[0]
+
+
+def _value(static: _Static, operands: tuple[Array, ...], members: Members) -> tuple[Array, Any]:
+    if static.with_indices:
+        return _max_forward(static, operands, members)[0]
+    options = {"count": static.segments, "ties": static.ties}
+    return _segment_max(static.window, *operands, *members, **options)[0], None
+
+
+def _max_forward(
+    static: _Static, operands: tuple[Array, ...], members: Members
+) -> tuple[tuple[Array, Array | None], list[Array]]:
+    def find(ties: str) -> list[Array]:
+        return _find_segment_winners(
+            static.window, *operands, *members, count=static.segments, ties=ties
+        )
+
+    y, winners = find(static.ties)
+    indices = None
+    if static.with_indices:
+        indices = winners if static.ties == "first" else find("first")[1]
+    return (y, indices), [members[0], winners]
+
+
+def _max_backward(
+    static: _Static, saved: list[Array], grads: tuple[Array, Any]
+) -> tuple[tuple[Array], None]:
+    (grad,) = _spread_to_segment_winners(
+        static.window, grads[0], *saved, count=static.segments, ties=static.ties
+    )
+    return (grad,), None
+
+
+_max = jax.custom_vjp(_value, nondiff_argnums=(0,))
+_max.defvjp(_max_forward, _max_backward)
+_max_in_both_modes = with_forward_mode(_max)
+
+
+def _maximum(backend: Backend, segments: Segments, x: Array, mask: Array | None) -> Array:
+    present = x if mask is None else jnp.where(mask, x, dtypes.bound(x.dtype, upper=False))
+    y = segments.maximum(present, scatter_keeps_nan=backend.scatter_keeps_nan)
+    return masked(y, segments.sizes(mask) > 0)
+
+
+@Operation
+def _segment_max(
+    backend: Backend,
+    window: Window,
+    x: Array,
+    ids: Array,
+    mask: Array | None,
+    *,
+    count: int,
+    ties: str,
+) -> list[Array]:
+    return [_maximum(backend, Segments(ids, window.axes[0], count), x, mask)]
+
+
+@Operation
+def _find_segment_winners(
+    backend: Backend,
+    window: Window,
+    x: Array,
+    ids: Array,
+    mask: Array | None,
+    *,
+    count: int,
+    ties: str,
+) -> list[Array]:
+    """The maxima, and the winners: an int8 flag per element, or an int32 index per segment."""
+    segments = Segments(ids, window.axes[0], count)
+
+    def search(x: Array) -> list[Array]:
+        y = _maximum(backend, segments, x, mask)
+        won = masked(wins(x, segments.spread(y)) & segments.is_kept, mask)
+        if ties == "split":
+            return [y, won.astype(np.int8)]
+        # The first winner has the highest rank; among NaNs, the last.
+        place, lowest = segments.positions(), dtypes.bound(np.int32, upper=False)
+        rank = segments.maximum(jnp.where(won, jnp.where(jnp.isnan(x), place, -place), lowest))
+        return [y, jnp.where(rank > lowest, jnp.abs(rank), -1)]
+
+    # Winners are found by equality, so both sides must read one stored `x`.
+    return backend.isolate(search, x)
+
+
+def _at_winners(segments: Segments, x: Array, winners: Array, ties: str) -> Array:
+    won = winners != 0 if ties == "split" else segments.spread(winners) == segments.positions()
+    return masked(x, won)
+
+
+def _shared(segments: Segments, y: Array, winners: Array, ties: str) -> Array:
+    return _over_sizes(segments, y, winners != 0) if ties == "split" else y
+
+
+def _over_sizes(segments: Segments, y: Array, flags: Array | None) -> Array:
+    return y / jnp.maximum(segments.sizes(flags), 1).astype(y.dtype)
+
+
+@LinearOperation
+def _spread_to_segment_winners(
+    backend: Backend,
+    window: Window,
+    grad: Array,
+    ids: Array,
+    winners: Array,
+    *,
+    count: int,
+    ties: str,
+) -> list[Array]:
+    segments = Segments(ids, window.axes[0], count)
+    share = _shared(segments, dtypes.widened(grad), winners, ties).astype(grad.dtype)
+    return [_at_winners(segments, segments.spread(share), winners, ties)]
+
+
+@LinearOperation
+def _collect_from_segment_winners(
+    backend: Backend,
+    window: Window,
+    tangent: Array,
+    ids: Array,
+    winners: Array,
+    *,
+    count: int,
+    ties: str,
+) -> list[Array]:
+    segments = Segments(ids, window.axes[0], count)
+    total = segments.sum(_at_winners(segments, dtypes.widened(tangent), winners, ties))
+    return [_shared(segments, total, winners, ties).astype(tangent.dtype)]
+
+
+@Operation
+def _segment_has_tie(
+    backend: Backend, window: Window, winners: Array, ids: Array, *, count: int
+) -> list[Array]:
+    return [Segments(ids, window.axes[0], count).sizes(winners != 0) > 1]
+
+
+_collect_from_segment_winners.is_transpose_of(_spread_to_segment_winners)
+
+
+# Higher derivatives come here, and so follow the tie rule too.
+@_find_segment_winners.define_tangents
+def _winners_tangent(
+    window: Window, tangent: Array, operands: Any, results: list[Array], **options: Any
+) -> Array:
+    return _collect_from_segment_winners(window, tangent, operands[1], results[1], **options)[0]
+
+
+@_segment_max.define_tangents
+def _max_tangent(
+    window: Window, tangent: Array, operands: Any, results: list[Array], **options: Any
+) -> Array:
+    found = _find_segment_winners(window, *operands, **options)
+    return _winners_tangent(window, tangent, operands, found, **options)
+
+
+@LinearOperation
+def _segment_mean(
+    backend: Backend, window: Window, x: Array, ids: Array, mask: Array | None, *, count: int
+) -> list[Array]:
+    segments = Segments(ids, window.axes[0], count)
+    total = segments.sum(masked(dtypes.widened(x), mask))
+    return [_over_sizes(segments, total, mask).astype(x.dtype)]
+
+
+@LinearOperation
+def _spread_segment_mean(
+    backend: Backend, window: Window, grad: Array, ids: Array, mask: Array | None, *, count: int
+) -> list[Array]:
+    segments = Segments(ids, window.axes[0], count)
+    share = _over_sizes(segments, dtypes.widened(grad), mask).astype(grad.dtype)
+    return [masked(segments.spread(share), mask)]
+
+
+_segment_mean.is_transpose_of(_spread_segment_mean)

@@ -1,0 +1,70 @@
+"""The pools and their gradients as plain NumPy loops, for reading and for judging the fast ones.
+
+Every pool does the same two things. Forward, it lists the elements of each window and reduces
+them to one value. Backward, it multiplies each window's incoming gradient by the *slope* of that
+value in each element, and adds the product at the element's place. Only the rule that gives the
+value and the slopes differs from pool to pool.
+
+The pools take the arguments of their namesakes in `jaxpool`, unchecked, and compute in float64.
+Each has a `.grad(grad_output, *same_arguments)` that returns the gradient of the input.
+
+Examples:
+    >>> reference.max_pool([5, 5, 5], 2, 1, axes=0)
+    array([5., 5.])
+    >>> reference.max_pool.grad([1, 1], [5, 5, 5], 2, 1, axes=0)
+    array([0.5, 1. , 0.5])
+"""
+
+from jaxpool.reference._resizing import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    adaptive_max_pool_with_indices,
+    fractional_max_pool,
+    global_avg_pool,
+    global_gem_pool,
+    global_max_pool,
+    global_stats_pool,
+    max_unpool,
+    segment_avg_pool,
+    segment_max_pool,
+    segment_max_pool_with_indices,
+)
+from jaxpool.reference._sliding import (
+    avg_pool,
+    blur_pool,
+    gem_pool,
+    logsumexp_pool,
+    lp_pool,
+    max_pool,
+    max_pool_with_indices,
+    median_pool,
+    min_pool,
+    pool,
+    pool_mask,
+)
+
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "adaptive_max_pool_with_indices",
+    "avg_pool",
+    "blur_pool",
+    "fractional_max_pool",
+    "gem_pool",
+    "global_avg_pool",
+    "global_gem_pool",
+    "global_max_pool",
+    "global_stats_pool",
+    "logsumexp_pool",
+    "lp_pool",
+    "max_pool",
+    "max_pool_with_indices",
+    "max_unpool",
+    "median_pool",
+    "min_pool",
+    "pool",
+    "pool_mask",
+    "segment_avg_pool",
+    "segment_max_pool",
+    "segment_max_pool_with_indices",
+]

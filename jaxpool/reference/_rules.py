@@ -1,0 +1,95 @@
+"""From a window's elements to its value, and the value's slope in each element."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxpool.reference._loops import Layout, Rule, Window, visit
+
+
+def picking(choose: Callable[[np.ndarray], Any], ties: str) -> Rule:
+    """The value is one of the elements. Its slope is 1 there, to be shared if several tie."""
+
+    def rule(values: np.ndarray, _: Window) -> tuple[Any, np.ndarray]:
+        has_nan = np.isnan(values).any()
+        winners = np.flatnonzero(np.isnan(values) if has_nan else values == choose(values))
+        if ties == "first":
+            winners = winners[-1:] if has_nan else winners[:1]
+        slopes = np.zeros(len(values))
+        slopes[winners] = 1 / len(winners)
+        return values[winners[0]], slopes
+
+    return rule
+
+
+def mean(count_include_pad: bool = False, divisor_override: int | None = None) -> Rule:
+    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
+        divisor = divisor_override or len(values) + count_include_pad * window.padding
+        return values.sum() / divisor, np.full(len(values), 1 / divisor)
+
+    return rule
+
+
+def for_window(p: ArrayLike, layout: Layout, window: Window) -> float:
+    return np.broadcast_to(np.asarray(p, float), layout.x.shape)[window.elements[0]]
+
+
+def norm_of(values: np.ndarray, window: Window, p: float) -> tuple[Any, np.ndarray]:
+    sizes = np.abs(values)
+    if p == np.inf or not sizes.any():
+        norm, slopes = picking(np.max, "split")(sizes, window)
+        return norm, slopes * np.sign(values)
+    # Dividing by the largest first keeps the powers in range.
+    norm = sizes.max() * np.sum((sizes / sizes.max()) ** p) ** (1 / p)
+    return norm, np.array([np.sign(v) * (abs(v) / norm) ** (p - 1) if v else 0 for v in values])
+
+
+def generalised_mean(layout: Layout, p: ArrayLike, eps: float) -> Rule:
+    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
+        power = for_window(p, layout, window)
+        norm, slopes = norm_of(np.maximum(values, eps), window, power)
+        scale = len(values) ** (-1 / power)
+        return norm * scale, slopes * scale * (values >= eps)
+
+    return rule
+
+
+def _shares(weights: ArrayLike | None, layout: Layout, window: Window) -> np.ndarray:
+    """Each element's part of the window's whole weight; 0 if there is none."""
+    every = np.broadcast_to(np.asarray(1 if weights is None else weights, float), layout.x.shape)
+    shares = np.array([every[place] for place in window.elements])
+    return shares / (shares.sum() or 1)
+
+
+def weighted_mean(layout: Layout, weights: ArrayLike | None) -> Rule:
+    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
+        shares = _shares(weights, layout, window)
+        return shares @ values if shares.any() else 0, shares
+
+    return rule
+
+
+def deviation(layout: Layout, weights: ArrayLike | None, eps: float) -> Rule:
+    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
+        shares = _shares(weights, layout, window)
+        if not shares.any():
+            return 0, shares
+        # Measured from an element that counts, equal elements are exactly 0 from their mean.
+        values = values - values[shares.argmax()]
+        distances = values - shares @ values
+        std = np.sqrt(shares @ distances**2 + eps)
+        return std, shares * distances / (std or 1)
+
+    return rule
+
+
+def with_indices(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    y, indices = np.zeros(layout.shape), np.full(layout.shape, -1, np.int32)
+    lengths = [layout.x.shape[axis] for axis in layout.axes]
+    for window, (value, slopes) in visit(layout, picking(np.max, "first")):
+        winner = window.elements[slopes.argmax()]
+        y[window.output] = value
+        indices[window.output] = np.ravel_multi_index([winner[a] for a in layout.axes], lengths)
+    return y, indices

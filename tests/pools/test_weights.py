@@ -1,0 +1,133 @@
+"""Weighted means and statistics."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal, tied, weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxpool import global_avg_pool, global_stats_pool, reference
+
+
+def test_a_weighted_mean_and_its_gradients_by_hand():
+    mean = jax.value_and_grad(lambda x, w: global_avg_pool(x, 0, weights=w), (0, 1))
+    value, grads = mean(f32([1, 3]), f32([3, 1]))
+    assert value == 1.5
+    assert_close(grads, [[0.75, 0.25], [-0.125, 0.375]])
+
+
+@pytest.mark.parametrize("shape", [(2, 7, 5, 3), (2, 7, 1, 1), (1, 1, 1, 3)])
+def test_statistics_are_numpys(shape):
+    x, w = normal((2, 7, 5, 3)), np.exp(normal(shape, 1))
+    average = functools.partial(np.average, axis=(1, 2), weights=w + 0 * x, keepdims=True)
+    mean = average(x.astype(float))
+    std = np.sqrt(average((x - mean) ** 2) + 1e-5)
+    assert_pairs_close([global_avg_pool(x, (1, 2), weights=w, keepdims=True)], [mean])
+    assert_pairs_close(global_stats_pool(x, (1, 2), weights=w, keepdims=True), (mean, std))
+    plain = x.mean((1, 2)), np.sqrt(x.var((1, 2)) + 0.5)
+    assert_pairs_close(global_stats_pool(x, (1, 2), eps=0.5), plain)
+
+
+def test_a_large_mean_does_not_swamp_the_deviation():
+    assert_close(global_stats_pool(f32([10000, 10001, 10002]), 0, eps=0), [10001, (2 / 3) ** 0.5])
+
+
+@pytest.mark.parametrize("eps", [0, 1e-5])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("run", [jax.jit, jax.disable_jit()], ids=["jit", "eager"])
+def test_constant_and_empty_rows_have_no_gradient_of_std(eps, weighted, run):
+    # Most of these means are rounded, so the distances from them are not quite 0.
+    levels = np.array([0, 1, 0.1, 1 / 3, -7.7, 1e-20, np.nan], np.float32)
+    x, w = np.repeat(levels[:, None], 37, 1), np.exp(normal((7, 37)))
+
+    def total(x, w):
+        options = {"weights": w if weighted else None, "mask": ~np.isnan(levels[:, None])}
+        return global_stats_pool(x, 1, eps=eps, **options)[1].sum()
+
+    value, grads = run(jax.value_and_grad(total, (0, 1)))(x, w)
+    assert_close(value, 6 * eps**0.5, atol=5e-6)
+    assert_close(grads, 0, atol=2e-6)
+
+
+def test_a_mask_hides_nan_and_a_weight_of_zero_does_not():
+    x, mask = f32([1, 3, np.nan]), np.array([True, True, False])
+    assert np.isnan(global_avg_pool(x, 0, weights=[1, 1, 0]))
+    assert np.isnan(global_stats_pool(x, 0, weights=[1, 1, 0])).all()
+
+    def total(x, w):
+        return sum(global_stats_pool(x, 0, mask=mask, weights=w, eps=0))
+
+    value, grads = jax.value_and_grad(total, (0, 1))(x, f32([1, 1, np.nan]))
+    assert value == 3
+    assert_close(grads, [[0, 1, 0], [-0.5, 0.5, 0]])
+
+
+def test_weights_that_sum_to_zero_give_zero_and_no_gradient():
+    def total(x, w):
+        return global_avg_pool(x, 0, weights=w) + sum(global_stats_pool(x, 0, weights=w))
+
+    value, grads = jax.value_and_grad(total, (0, 1))(f32([1, 3]), f32([0, 0]))
+    assert value == 0
+    assert_equal(grads, 0)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_the_scale_of_the_weights_does_not_matter(scale):
+    gradient = jax.grad(lambda w: global_avg_pool(f32([1, 3]), 0, weights=w))
+    assert_close(np.asarray(gradient(f32([3, 1]) * scale), float) * scale, [-0.125, 0.375])
+
+
+def test_integers_and_complex_numbers_are_weighted_too():
+    assert global_avg_pool(np.array([127, 127], np.int8), 0, weights=[100, 3]) == 127
+    assert global_avg_pool(np.array([1 + 2j, 3 + 6j]), 0, weights=[3, 1]) == 1.5 + 3j
+
+
+@given(data=st.data())
+def test_any_weights_and_mask_equal_the_reference(data):
+    shape = data.draw(st.lists(st.integers(1, 4), min_size=1, max_size=3))
+    axes = data.draw(st.lists(st.sampled_from(range(len(shape))), min_size=1, unique=True))
+    seed, dtype = (
+        data.draw(st.integers(0, 2**32)),
+        data.draw(st.sampled_from(["float32", "bfloat16"])),
+    )
+
+    def broadcastable(seed):
+        return tied([data.draw(st.sampled_from([n, 1])) for n in shape], seed)
+
+    mask = broadcastable(seed + 1) >= -1 if data.draw(st.booleans()) else None
+    w = np.abs(broadcastable(seed + 2)) if data.draw(st.booleans()) else None
+    x = jnp.asarray(np.where(True if mask is None else mask, tied(shape, seed), np.nan), dtype)
+    options = {"axes": axes, "mask": mask, "keepdims": data.draw(st.booleans())}
+    eps = data.draw(st.sampled_from([0, 1e-5, 0.5]))
+    wanted = reference.global_stats_pool(x, **options, weights=w, eps=eps)
+    cotangent = weights(wanted[0].shape), weights(wanted[0].shape) + 1
+
+    @jax.jit
+    def results(x, w):
+        y, pullback = jax.vjp(lambda x: global_stats_pool(x, **options, weights=w, eps=eps), x)
+        (grad,) = pullback(tuple(jnp.asarray(c, dtype) for c in cotangent))
+        return global_avg_pool(x, **options, weights=w), *y, grad
+
+    grad = reference.global_stats_pool.grad(cotangent, x, **options, weights=w, eps=eps)
+    tolerance = {"rtol": float(jnp.finfo(dtype).eps)} if dtype == "bfloat16" else {}
+    assert_pairs_close(results(x, w), (wanted[0], *wanted, grad), **tolerance)
+
+
+def test_first_and_second_derivatives_in_input_and_weights_are_the_finite_differences():
+    point, mask = np.array([1, 4, 2, 9, 0.5, 2, 1, 3]), np.array([True, True, True, False])
+
+    def loss(pool, z):
+        mean, std = pool(z[:4], 0, weights=z[4:], mask=mask)
+        return mean * std
+
+    def slope(fn):
+        return lambda z: np.array([(fn(z + h) - fn(z - h)) / 2e-4 for h in 1e-4 * np.eye(8)])
+
+    gradient = slope(functools.partial(loss, reference.global_stats_pool))
+    ours = functools.partial(loss, global_stats_pool)
+    assert_close(jax.jit(jax.grad(ours))(f32(point)), gradient(point))
+    assert_close(jax.jit(jax.hessian(ours))(f32(point)), slope(gradient)(point), atol=1e-5)
