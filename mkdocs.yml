@@ -1,15 +1,33 @@
 site_name: jaxpool
-theme: readthedocs
+theme:
+  name: readthedocs
+  highlightjs: false
+  navigation_depth: 2
 nav:
   - index.md
-  - semantics.md
-  - models.md
-  - gradients.md
-  - layouts.md
-  - porting.md
-  - performance.md
-  - architecture.md
-  - api.md
+  - getting-started.md
+  - Guides:
+      - semantics.md
+      - models.md
+      - gradients.md
+      - layouts.md
+      - porting.md
+      - performance.md
+      - architecture.md
+  - API reference:
+      - api/index.md
+      - api/sliding.md
+      - api/resizing.md
+      - api/gradients.md
+      - api/models.md
+      - api/nnx.md
+      - api/linen.md
+      - api/torch.md
+      - api/torch_nn.md
+      - api/flax.md
+      - api/reference.md
+exclude_docs: "*.py"
+extra_css: [style.css]
 validation:
   omitted_files: warn
   anchors: warn
@@ -20,10 +38,20 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/true_signatures.py]
             docstring_options:
-              warn_missing_types: false
+              ignore_init_summary: true
               returns_multiple_items: false
-            heading_level: 3
-            show_root_toc_entry: false
-            show_source: false
+              warn_missing_types: false
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+            line_length: 80
+            merge_init_into_class: true
+            separate_signature: true
             show_bases: false
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true

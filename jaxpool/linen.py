@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxpool._inspect import linen_models
 from jaxpool._inspect.hooks import Hook
-from jaxpool._inspect.models import LayerGradients, Path, Select
+from jaxpool._inspect.models import LayerGradients, Path, SelectLayer
 from jaxpool._layers.base import OfFunction, apply, initial_p
 from jaxpool._pools import (
     adaptive,
@@ -30,6 +30,7 @@ from jaxpool._pools import (
     smooth,
     unpool,
 )
+from jaxpool._pools.custom import Reducer
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, OutputShape, Padding, Ties
 from jaxpool._windows.borders import PadMode
@@ -248,7 +249,7 @@ class Pool(_Layer, function=custom.pool):
         (1, 4, 4, 3)
     """
 
-    reducer: custom.Reducer
+    reducer: Reducer
     window_shape: Ints
     strides: Ints | None = None
     padding: Padding = "VALID"
@@ -514,7 +515,7 @@ def _is_ours(path: Path, layer: Any) -> bool:
 
 
 def layer_gradients(
-    loss_fn: Callable[..., Any], *args: Any, select: Select | None = None
+    loss_fn: Callable[..., Any], *args: Any, select: SelectLayer | None = None
 ) -> dict[Path, list[LayerGradients]]:
     """The gradients of `loss_fn(*args)` in the input and output of each selected layer.
 
@@ -525,17 +526,33 @@ def layer_gradients(
         select: `select(path, layer)` chooses among the modules. The default is jaxpool's layers.
 
     Returns:
-        By path, a list with one `(grad_input, grad_output)` named pair for each call of the layer.
+        By path, a list with one `(grad_input, grad_output)` pair for each call of the layer, of the
+        shapes of its input and output.
+
+    Examples:
+        >>> model, x = jaxpool.linen.MaxPool((2, 2)), jnp.ones((1, 8, 8, 3))
+        >>> (pair,) = jaxpool.linen.layer_gradients(lambda x: model.apply({}, x).sum(), x)[()]
+        >>> pair.grad_input.shape, pair.grad_output.shape
+        ((1, 8, 8, 3), (1, 4, 4, 3))
     """
     return linen_models.gradients(loss_fn, args, _is_ours if select is None else select)
 
 
 def with_backward_hook(
-    apply_fn: Callable[..., Any], hook: Hook, *, select: Select | None = None
+    apply_fn: Callable[..., Any], hook: Hook, *, select: SelectLayer | None = None
 ) -> Callable[..., Any]:
     """`apply_fn`, such as `model.apply`, with `hook` on each selected layer.
 
-    `hook` is as in `jaxpool.backward_hook`. `select`, and the limit on transforms, are as in
-    `layer_gradients`.
+    `hook` is as in [`jaxpool.backward_hook`][]. `select`, and the limit on transforms, are as in
+    [`jaxpool.linen.layer_gradients`][].
+
+    Returns:
+        A function that is called as `apply_fn` is, and gives the same results.
+
+    Examples:
+        >>> model, x = jaxpool.linen.MaxPool((2,)), jnp.ones((2, 1))
+        >>> apply = jaxpool.linen.with_backward_hook(model.apply, lambda grad, *_: 4 * grad)
+        >>> jax.grad(lambda x: apply({}, x).sum())(x).ravel()
+        Array([2., 2.], dtype=float32)
     """
     return linen_models.hooked_apply(apply_fn, hook, _is_ours if select is None else select)

@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 
 from jaxpool._inspect import nnx_models
 from jaxpool._inspect.hooks import Hook
-from jaxpool._inspect.models import LayerGradients, Path, Select
+from jaxpool._inspect.models import LayerGradients, Path, SelectLayer
+from jaxpool._inspect.nnx_models import Model
 from jaxpool._layers import nnx_base
 from jaxpool._layers.base import OfFunction, apply, initial_p
 from jaxpool._pools import (
@@ -31,6 +32,7 @@ from jaxpool._pools import (
     smooth,
     unpool,
 )
+from jaxpool._pools.custom import Reducer
 from jaxpool._windows import arguments
 from jaxpool._windows.arguments import Ints, OutputShape, Padding, Ties
 from jaxpool._windows.borders import PadMode
@@ -263,7 +265,7 @@ class Pool(_Layer, function=custom.pool):
         (1, 4, 4, 3)
     """
 
-    reducer: custom.Reducer
+    reducer: Reducer
     window_shape: Ints
     strides: Ints | None = None
     padding: Padding = "VALID"
@@ -555,7 +557,7 @@ def _is_ours(path: Path, layer: Any) -> bool:
 
 
 def layer_gradients(
-    loss_fn: Callable[..., Any], model: nnx.Module, *args: Any, select: Select | None = None
+    loss_fn: Callable[..., Any], model: nnx.Module, *args: Any, select: SelectLayer | None = None
 ) -> dict[Path, list[LayerGradients]]:
     """The gradients of `loss_fn(model, *args)` in the input and output of each selected layer.
 
@@ -566,16 +568,31 @@ def layer_gradients(
         select: `select(path, layer)` chooses among the modules. The default is jaxpool's layers.
 
     Returns:
-        By path, a list with one `(grad_input, grad_output)` named pair for each call of the layer.
+        By path, a list with one `(grad_input, grad_output)` pair for each call of the layer, of the
+        shapes of its input and output.
+
+    Examples:
+        >>> model, x = nnx.Sequential(jaxpool.nnx.MaxPool((2, 2))), jnp.ones((1, 8, 8, 3))
+        >>> (pair,) = jaxpool.nnx.layer_gradients(lambda model: model(x).sum(), model)["layers", 0]
+        >>> pair.grad_input.shape, pair.grad_output.shape
+        ((1, 8, 8, 3), (1, 4, 4, 3))
     """
     return nnx_models.gradients(loss_fn, model, args, _is_ours if select is None else select)
 
 
-def with_backward_hook(
-    model: nnx_models.Model, hook: Hook, *, select: Select | None = None
-) -> nnx_models.Model:
+def with_backward_hook(model: Model, hook: Hook, *, select: SelectLayer | None = None) -> Model:
     """A model that shares its variables with `model`, and has `hook` on each selected layer.
 
-    `hook` is as in `jaxpool.backward_hook`, and `select` as in `layer_gradients`.
+    `hook` is as in [`jaxpool.backward_hook`][], and `select` as in
+    [`jaxpool.nnx.layer_gradients`][].
+
+    Returns:
+        A model that is called as `model` is, and gives the same results.
+
+    Examples:
+        >>> model, x = nnx.Sequential(jaxpool.nnx.MaxPool((2,))), jnp.ones((2, 1))
+        >>> hooked = jaxpool.nnx.with_backward_hook(model, lambda grad, *_: 4 * grad)
+        >>> jax.grad(lambda x: hooked(x).sum())(x).ravel()
+        Array([2., 2.], dtype=float32)
     """
     return nnx_models.hooked_model(model, hook, _is_ours if select is None else select)

@@ -45,6 +45,14 @@ def torch():
     return importlib.import_module("torch")
 
 
+@pytest.fixture(scope="session")
+def keras(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERAS_BACKEND", "jax")
+        patch.setenv("KERAS_HOME", str(tmp_path_factory.mktemp("keras")))
+        return importlib.import_module("keras")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     # The test extra holds torch on Python 3.11 only. There, its absence is a failure.

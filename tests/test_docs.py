@@ -16,12 +16,15 @@ from flax import nnx
 from helpers import assert_close, normal
 
 import jaxpool
+import jaxpool.linen
+import jaxpool.nnx
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "CONTRIBUTING.md"]
 MODULES = [info.name for info in pkgutil.walk_packages(jaxpool.__path__, "jaxpool.")]
+NEEDS_TORCH = "jaxpool._inspect.compare"
 
 
 def blocks(page):
@@ -43,20 +46,29 @@ def run_doctests(tests):
     return runner.tries
 
 
+def docstrings(module):
+    names = {name: getattr(jaxpool, name) for name in jaxpool.__all__}
+    names |= {"jax": jax, "jnp": jax.numpy, "jaxpool": jaxpool, "nnx": nnx}
+    tests = doctest.DocTestFinder().find(importlib.import_module(module), globs=names)
+    source = Path(sys.modules[module].__file__).read_text()
+    assert sum(len(test.examples) for test in tests) == source.count(">>> ")
+    return tests
+
+
 def test_docstrings():
-    names = {name: getattr(jaxpool, name) for name in jaxpool.__all__} | {
-        "jax": jax,
-        "jaxpool": jaxpool,
-        "nnx": nnx,
-        "jnp": jax.numpy,
-    }
-    modules = [importlib.import_module(name) for name in MODULES]
-    tries = run_doctests(t for m in modules for t in doctest.DocTestFinder().find(m, globs=names))
-    assert tries == sum(Path(m.__file__).read_text().count(">>> ") for m in modules)
+    assert run_doctests(
+        t for module in MODULES if module != NEEDS_TORCH for t in docstrings(module)
+    )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_sessions_in_a_page(page):
+def test_docstrings_that_need_torch(torch):
+    assert run_doctests(docstrings(NEEDS_TORCH))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_sessions_in_a_page(page, request):
+    if "import keras" in page.read_text():
+        request.getfixturevalue("keras")
     # The README's other blocks have their own tests below.
     others = [kind for kind, _ in blocks(page) if kind != "pycon"]
     assert others == (["sh", "python"] if page.name == "README.md" else [])

@@ -1,3 +1,4 @@
+import importlib
 import os
 import re
 import runpy
@@ -119,6 +120,18 @@ def test_compare_with_torch_passes_and_can_fail(torch):
     output = finish(start("compare_with_torch"))
     assert output.count(" agrees\n") == 20 and "shape: " in output
     assert "MISMATCH" in finish(start("compare_with_torch", "--tolerance", 1e-12), status=1)
+
+
+def test_a_pretrained_resnet_matches_torch(torch):
+    hub = importlib.import_module("huggingface_hub")
+    try:
+        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except (OSError, hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"timm/resnet18.a1_in1k cannot be downloaded: {error}")
+    output = finish(start("port_resnet"))
+    ours, theirs = numbers("class# in Flax,# in torch", output).T
+    assert len(ours) == 2 and (ours == theirs).all()
+    assert numbers("relative error#", output)[2:].max() < 1e-10
 
 
 def test_two_processes_train_as_one_does():

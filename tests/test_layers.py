@@ -138,3 +138,21 @@ def test_linen_differentiates_p():
     grads = jax.grad(lambda v: module.apply(v, X).sum())(module.init(jax.random.key(0), X))
     high, low = (reference.gem_pool(X, (2, 2), p=3 + h).sum() for h in (1e-6, -1e-6))
     assert_close(grads["params"]["layers_0"]["p"], (high - low) / 2e-6)
+
+
+def test_a_subclass_keeps_fields_of_its_own():
+    class Scaled(jaxpool.linen.MaxPool):
+        scale: np.ndarray = None
+
+        def __call__(self, x):
+            return super().__call__(x) * self.scale.reshape(-1)
+
+    got = Scaled([2, 2], scale=np.full((1, 3), 2.0), ties="first").apply({}, X)
+    assert_close(got, 2 * reference.max_pool(X, (2, 2)))
+
+
+@APIS
+def test_every_pool_has_a_layer(api):
+    assert set(FUNCTIONS) == {name for name in api.__all__ if name[0].isupper()}
+    pools = {name for name in reference.__all__ if name != "pool_mask"}
+    assert set(FUNCTIONS.values()) == pools <= set(jaxpool.__all__)

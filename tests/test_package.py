@@ -7,8 +7,15 @@ import sys
 import zipfile
 from pathlib import Path
 
+import jax
+import pytest
+from helpers import EVERY, value_and_gradient
+
+import jaxpool
+
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["", ".nnx", ".linen", ".compat.torch", ".compat.flax", ".reference", ".compat.torch_nn"]
+X = jax.ShapeDtypeStruct((2, 8, 8, 1), "float32")
 
 
 def signature(fn):
@@ -40,10 +47,18 @@ def test_public_names_and_signatures_are_as_released():
     assert list(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
 
 
+@pytest.mark.parametrize("name", ["max 2/2", "avg reflected", "lp", "global stats", "segment max"])
+def test_a_profile_names_a_pool_forward_and_backward(name):
+    kind = jaxpool.find_sites(EVERY[name], X)[-1].kind
+    program = jax.jit(lambda x: value_and_gradient(EVERY[name], x)).lower(X)
+    text = program.as_text(debug_info=True)
+    assert f"/jvp(jaxpool.{kind})/" in text and f"/transpose(jvp(jaxpool.{kind}))/" in text
+
+
 def test_the_wheel_works_outside_the_checkout_without_torch_or_flax_imported(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(tmp_path / f"jaxpool-{jaxpool.__version__}-py3-none-any.whl") as wheel:
         assert "jaxpool/py.typed" in wheel.namelist()
         wheel.extractall(tmp_path / "site")
     script = """

@@ -30,6 +30,9 @@ def check_gradient(fn: Callable[..., Any], x: ArrayLike) -> None:
         x: A concrete array of floats, of 16 bits or more. Elements that are not finite are left
             alone.
 
+    Returns:
+        `None`, if the gradient is right.
+
     Raises:
         AssertionError: The gradient is wrong. It says that the gradient is all zero while the
             output moves, that it is NaN, or which element is worst, with both values.

@@ -46,6 +46,13 @@ class Comparison:
     Attributes:
         cause: `None`, `"layout"`, `"shape"`, `"borders"`, `"values"`, `"ties"` or `"gradients"`.
         message: The worst element with both values, and the likely mend.
+
+    Examples:
+        >>> import torch
+        >>> def port(x):
+        ...     return max_pool(x, 2, axes=-1)
+        >>> compare_with_torch(torch.nn.MaxPool1d(2), port, jnp.ones((1, 4))).cause
+        'ties'
     """
 
     cause: str | None
@@ -80,8 +87,18 @@ def compare_with_torch(
         rtol: By default 1e-9 for float64, 1e-4 for float32, 5e-3 for float16 and 3e-2 for bfloat16.
         atol: By default 1e-10, 1e-5, 2e-3 or 1e-2 times the largest magnitude in the array.
 
+    Returns:
+        A result that is true if the two agree, and otherwise names the cause.
+
     Raises:
         ImportError: torch is not installed.
+
+    Examples:
+        >>> import torch
+        >>> def port(x):
+        ...     return max_pool(x, 2, axes=-1, ties="first")
+        >>> bool(compare_with_torch(torch.nn.MaxPool1d(2), port, jnp.ones((1, 4))))
+        True
     """
     check_callable(torch_fn=torch_fn, jax_fn=jax_fn)
     is_last = arguments.flag("channels_last", channels_last)

@@ -14,6 +14,7 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxpool._windows.arguments import holds_tracer, is_traced
 
 Hook = Callable[[Any, Any, Any], Any]
+"""`hook(grad_input, grad_output, x)` returns a new `grad_input`, or `None` to keep it."""
 
 
 def has_gradient(leaf: Any) -> bool:
@@ -154,6 +155,9 @@ def backward_hook(fn: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
         hook: `hook(grad_input, grad_output, x)` returns a new `grad_input`, or `None` to keep it.
             `grad_input` has the shape of `x`, losing positions included, and `grad_output` has the
             shape of the result.
+
+    Returns:
+        A function that is called as `fn` is, and gives the same result.
 
     Examples:
         >>> def leak(grad_input, grad_output, x):

@@ -13,7 +13,7 @@ from jaxpool._inspect.models import (
     Intercept,
     LayerGradients,
     Path,
-    Select,
+    SelectLayer,
     Survey,
     gradients_by_path,
     out_of_reach,
@@ -50,7 +50,7 @@ def _marked_layers(program: Program) -> Iterator[linen.Module]:
         yield from (name.layer for name in names if isinstance(name, _Mark))
 
 
-def _survey(fn: Callable[[], Any], select: Select) -> Survey:
+def _survey(fn: Callable[[], Any], select: SelectLayer) -> Survey:
     run = functools.partial(_run, fn, select)
     if jax.check_tracer_leaks.value:
         # A mark keeps its layer's tracers. A new key has no cached trace, but fills the cache.
@@ -65,7 +65,7 @@ def _survey(fn: Callable[[], Any], select: Select) -> Survey:
     return surveyed
 
 
-def _run(fn: Callable[[], Any], select: Select, intercept: Intercept) -> Any:
+def _run(fn: Callable[[], Any], select: SelectLayer, intercept: Intercept) -> Any:
     running: set[int] = set()
 
     def interceptor(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -85,7 +85,9 @@ def _run(fn: Callable[[], Any], select: Select, intercept: Intercept) -> Any:
         return fn()
 
 
-def hooked_apply(apply_fn: Callable[..., Any], hook: Hook, select: Select) -> Callable[..., Any]:
+def hooked_apply(
+    apply_fn: Callable[..., Any], hook: Hook, select: SelectLayer
+) -> Callable[..., Any]:
     check_callable(apply_fn=apply_fn, hook=hook, select=select)
     if isinstance(apply_fn, linen.Module):
         raise TypeError(
@@ -108,7 +110,7 @@ def hooked_apply(apply_fn: Callable[..., Any], hook: Hook, select: Select) -> Ca
 
 
 def gradients(
-    loss_fn: Callable[..., Any], args: tuple[Any, ...], select: Select
+    loss_fn: Callable[..., Any], args: tuple[Any, ...], select: SelectLayer
 ) -> dict[Path, list[LayerGradients]]:
     check_callable(loss_fn=loss_fn, select=select)
     fn = functools.partial(loss_fn, *args)

@@ -14,7 +14,11 @@ from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 from jaxpool._inspect.hooks import add_to, type_of, zero_like_batch, zeros_of
 
 Path = tuple[Any, ...]
-Select = Callable[[Path, Any], bool]
+"""The names that lead from a model to one of its modules: `("layers", 1)`."""
+
+SelectLayer = Callable[[Path, Any], bool]
+"""`select(path, layer)` says whether to take that module."""
+
 Call = Callable[[Any], Any]
 Intercept = Callable[[Path, Any, Call, Any], Any]
 Run = Callable[[Intercept], Any]
@@ -26,7 +30,12 @@ FOR_FUNCTIONS = (
 
 
 class LayerGradients(NamedTuple):
-    """The gradients of a loss in one call's input and output; None for what is not a float."""
+    """The gradients of a loss at one call of a layer; `None` for what is not a float.
+
+    Attributes:
+        grad_input: Shaped as the layer's first argument is.
+        grad_output: Shaped as its result is.
+    """
 
     grad_input: Any
     grad_output: Any

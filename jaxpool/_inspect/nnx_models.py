@@ -14,13 +14,15 @@ from jaxpool._inspect.models import (
     Intercept,
     LayerGradients,
     Path,
-    Select,
+    SelectLayer,
     gradients_by_path,
     split_input,
     survey,
 )
 
 Model = TypeVar("Model")
+"""Any NNX module. What comes back has the type of what went in."""
+
 # Given a layer, the rest of its arguments, and a way to call any copy of it on them.
 _Wrapper = Callable[[Any, Callable[..., Any], Any, Any], Any]
 
@@ -79,7 +81,7 @@ def _wrappable(cls: Any) -> type:
 
 
 def _wrapped(
-    model: Model, select: Select, wrapper_for: Callable[[Path], _Wrapper]
+    model: Model, select: SelectLayer, wrapper_for: Callable[[Path], _Wrapper]
 ) -> tuple[Model, list[Path]]:
     """A model that shares its variables with `model`, with the selected layers wrapped."""
     if not isinstance(model, nnx.Module):
@@ -104,13 +106,13 @@ def _wrapped(
     return copy, [path for path, _ in chosen]
 
 
-def hooked_model(model: Model, hook: Hook, select: Select) -> Model:
+def hooked_model(model: Model, hook: Hook, select: SelectLayer) -> Model:
     check_callable(hook=hook, select=select)
     return _wrapped(model, select, lambda _: _Hooked(hook))[0]
 
 
 def gradients(
-    loss_fn: Callable[..., Any], model: Any, args: tuple[Any, ...], select: Select
+    loss_fn: Callable[..., Any], model: Any, args: tuple[Any, ...], select: SelectLayer
 ) -> dict[Path, list[LayerGradients]]:
     check_callable(loss_fn=loss_fn, select=select)
     selected: list[Path] = []

@@ -17,7 +17,15 @@ from jaxpool._inspect.hooks import check_callable
 
 @dataclasses.dataclass(frozen=True)
 class SavedArray:
-    """One array that is kept. If `is_argument`, the caller holds it anyway."""
+    """One array that is kept for the backward pass.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its dtype.
+        nbytes: Its size in bytes.
+        source: The operation and the line that made it, or which argument it is.
+        is_argument: Whether it is an argument, which the caller holds anyway.
+    """
 
     shape: tuple[int, ...]
     dtype: Any
@@ -28,12 +36,17 @@ class SavedArray:
 
 @dataclasses.dataclass(frozen=True)
 class SavedReport:
-    """The `entries` that are kept, and their total `nbytes`. It prints as a table."""
+    """What `saved_for_backward` returns. It prints as a table.
+
+    Attributes:
+        entries: The arrays that are kept.
+    """
 
     entries: tuple[SavedArray, ...]
 
     @property
     def nbytes(self) -> int:
+        """Their total size in bytes."""
         return sum(entry.nbytes for entry in self.entries)
 
     def __str__(self) -> str:
@@ -85,12 +98,12 @@ def saved_for_backward(fn: Callable[..., Any], *args: Any) -> SavedReport:
     together, XLA may recompute some of it.
 
     Args:
+        fn: Any function that can be traced.
         args: Arrays, `jax.ShapeDtypeStruct`s, or pytrees of them, such as parameters. Every float
             is differentiated; other Python values are passed as they are.
 
     Returns:
-        A report that prints as a table. `.nbytes` is the total, and each of `.entries` has a
-            `shape`, `dtype`, `nbytes`, `source` and `is_argument`.
+        A report that prints as a table. `.nbytes` is the total of its `.entries`.
 
     Examples:
         >>> x = jax.ShapeDtypeStruct((64, 224, 224, 20), "float32")

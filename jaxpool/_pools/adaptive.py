@@ -23,7 +23,11 @@ def adaptive_avg_pool(
     Args:
         output_shape: A length per pooled axis, or one int with `axes`. `None` keeps a length.
             Unless `o` divides `n` or `n - 1`, neither may exceed 2**27.
-        axes: As in `max_pool`.
+        axes: As in [`jaxpool.max_pool`][].
+
+    Returns:
+        The shape of `x`, with `output_shape` along the pooled axes. Dtypes are as in
+        [`jaxpool.avg_pool`][].
 
     Examples:
         >>> adaptive_avg_pool(jnp.arange(1.0, 6.0), 3, axes=0)
@@ -37,7 +41,13 @@ def adaptive_avg_pool(
 def adaptive_max_pool(
     x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None, ties: Ties = "split"
 ) -> Array:
-    """Take maxima over the windows of `adaptive_avg_pool`. `ties` is as in `max_pool`.
+    """Take maxima over a given number of windows.
+
+    `ties` is as in [`jaxpool.max_pool`][], and the other arguments are those of
+    [`jaxpool.adaptive_avg_pool`][].
+
+    Returns:
+        The dtype and shape of `x`, with `output_shape` along the pooled axes.
 
     Examples:
         >>> adaptive_max_pool(jnp.arange(1, 6), 3, axes=0)
@@ -51,7 +61,18 @@ def adaptive_max_pool(
 def adaptive_max_pool_with_indices(
     x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None, ties: Ties = "first"
 ) -> tuple[Array, Array]:
-    """As `adaptive_max_pool`, with the indices that `max_pool_with_indices` describes."""
+    """Also say where each maximum came from.
+
+    The arguments are those of [`jaxpool.adaptive_max_pool`][].
+
+    Returns:
+        `(y, indices)`, both with `output_shape` along the pooled axes. The indices are as in
+        [`jaxpool.max_pool_with_indices`][].
+
+    Examples:
+        >>> adaptive_max_pool_with_indices(jnp.array([1, 9, 4]), 2, axes=0)
+        (Array([9, 9], dtype=int32), Array([1, 1], dtype=int32))
+    """
     x = arguments.real_array("x", x)
     window = Window.adaptive(x.shape, output_shape, axes)
     return pool_extrema(window, x, None, ties, with_indices=True).pair()

@@ -29,7 +29,7 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
-    """Take the mean of each window. The other arguments are those of `max_pool`.
+    """Take the mean of each window. The other arguments are those of [`jaxpool.max_pool`][].
 
     Sums accumulate in at least 32-bit floats. Floats and complex numbers come back in their own
     dtype, and integers as the default float.
@@ -39,6 +39,9 @@ def avg_pool(
             Masked elements, and what `ceil_mode` hangs over the end, never count. The copies that a
             `pad_mode` makes always do.
         divisor_override: A positive int that replaces the divisor; 1 gives window sums.
+
+    Returns:
+        The shape that [`jaxpool.max_pool`][] gives.
 
     Examples:
         >>> avg_pool(jnp.full(4, 6.0), 3, 2, 1, ceil_mode=True, axes=0)

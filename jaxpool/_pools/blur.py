@@ -55,14 +55,15 @@ def blur_pool(
     """Blur with a binomial filter, then subsample, as timm's `BlurPool2d` does.
 
     From Zhang, "Making Convolutional Networks Shift-Invariant Again". The other arguments are those
-    of `max_pool`.
+    of [`jaxpool.max_pool`][].
 
     Args:
-        pad_mode: One of `max_pool`'s modes, or `"constant"` for zeros.
-        padding: As in `max_pool`. `None` is timm's: `(window + stride - 2) // 2` on each side.
+        pad_mode: As in [`jaxpool.max_pool`][], or `"constant"` for zeros.
+        padding: As in [`jaxpool.max_pool`][]. `None` is timm's: `(window + stride - 2) // 2` on
+            each side.
 
     Returns:
-        An array of the shape that `max_pool` gives, and the dtype that `avg_pool` gives.
+        The shape that [`jaxpool.max_pool`][] gives. Dtypes are as in [`jaxpool.avg_pool`][].
 
     Examples:
         >>> blur_pool(jnp.array([0.0, 0.0, 8.0, 0.0, 0.0]), 3, 1, axes=0)

@@ -15,6 +15,8 @@ from jaxpool._windows.arguments import Ints, Padding
 from jaxpool._windows.borders import PadMode
 
 Reducer = Callable[[Array, Array], Array]
+"""`reducer(values, valid)` reduces the last axis, which holds the taps of a window."""
+
 
 _patches = jax.jit(window_patches, static_argnames="window")
 
@@ -33,15 +35,19 @@ def pool(
     axes: Ints | None = None,
     pad_mode: PadMode | None = None,
 ) -> Array:
-    """Pool with your own reduction; JAX differentiates it. The other arguments are `max_pool`'s.
+    """Pool with your own reduction; JAX differentiates it.
 
-    This lays every window out, so it needs memory for the output times the window. A root, as in
-    `values.std(-1)`, has a NaN gradient on a constant window; add a small number under it.
+    The other arguments are those of [`jaxpool.max_pool`][]. This lays every window out, so it needs
+    memory for the output times the window. A root, as in `values.std(-1)`, has a NaN gradient on a
+    constant window; add a small number under it.
 
     Args:
         reducer: `reducer(values, valid)` reduces the last axis, which holds a window's taps in
             row-major order. `valid` has the same shape, and is False at padding and at masked
             elements, where `values` is 0. An empty window is shown as valid zeros, and gives 0.
+
+    Returns:
+        The shape that [`jaxpool.max_pool`][] gives, in the dtype that `reducer` returns.
 
     Examples:
         >>> def variance(values, valid):

@@ -67,6 +67,11 @@ def max_pool(
         ties: `"split"` shares a window's gradient evenly among its maxima. `"first"` gives it to
             the first in row-major order, as torch does.
 
+    Returns:
+        The dtype and shape of `x`, with one entry per window along each pooled axis. A length `n`
+        becomes `(n + low + high - span) // stride + 1`, for `span = dilation * (window - 1) + 1`.
+        `ceil_mode` rounds that up, unless the last window would start past the input.
+
     Examples:
         >>> x = jnp.array([1.0, 7.0, 7.0, 3.0])
         >>> max_pool(x, 2, axes=0)
@@ -104,7 +109,10 @@ def min_pool(
     pad_mode: PadMode | None = None,
     ties: Ties = "split",
 ) -> Array:
-    """Take the minimum of each window. The arguments are those of `max_pool`.
+    """Take the minimum of each window. The arguments are those of [`jaxpool.max_pool`][].
+
+    Returns:
+        The shape and dtype that [`jaxpool.max_pool`][] gives.
 
     Examples:
         >>> min_pool(jnp.array([4, 1, 2, 9]), 2, axes=0)
@@ -140,10 +148,13 @@ def max_pool_with_indices(
     pad_mode: PadMode | None = None,
     ties: Ties = "first",
 ) -> tuple[Array, Array]:
-    """As `max_pool`, and also say where each maximum came from.
+    """Also say where each maximum came from. The arguments are those of [`jaxpool.max_pool`][].
 
     Indices are int32, row-major over the pooled axes as in torch, and -1 for an empty window.
     They name the first winner under either tie rule. The pooled axes may hold 2**31 positions.
+
+    Returns:
+        `(y, indices)`, both of the shape that [`jaxpool.max_pool`][] gives.
 
     Examples:
         >>> max_pool_with_indices(jnp.array([1, 9, 4, 2]), 2, axes=0)

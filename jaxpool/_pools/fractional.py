@@ -78,7 +78,14 @@ def fractional_max_pool(
     Along an axis of length `n`, window `i` of `o` starts at `int((i + u) * a) - int(u * a)`, with
     `a = (n - k) / (o - 1)`, and the last at `n - k`. As in torch, each example and channel has its
     own `u` per axis: `jax.random.uniform(key, (*other_lengths, len(axes)), "float32")`. From
-    Graham, "Fractional Max-Pooling".
+    Graham, "Fractional Max-Pooling". The other arguments are those of [`jaxpool.max_pool`][].
+
+    Args:
+        key: One random key.
+        output_shape: As in [`jaxpool.adaptive_avg_pool`][], and at most `n - k + 1`.
+
+    Returns:
+        The dtype and shape of `x`, with `output_shape` along the pooled axes.
 
     Examples:
         >>> fractional_max_pool(jax.random.key(0), jnp.ones((1, 10, 10, 3)), (2, 2), 7).shape

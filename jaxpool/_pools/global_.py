@@ -33,15 +33,15 @@ def global_avg_pool(
     """Take the mean over `axes`, or `sum(weights * x) / sum(weights)`; 0 if nothing counts.
 
     Args:
-        x: Any numbers. Dtypes are as in `avg_pool`.
+        x: Any numbers. Dtypes are as in [`jaxpool.avg_pool`][].
         axes: The pooled axes.
-        mask: As in `max_pool`. It hides a NaN, in `x` or in `weights`.
+        mask: As in [`jaxpool.max_pool`][]. It hides a NaN, in `x` or in `weights`.
         keepdims: Keep the pooled axes, with length 1.
         weights: Not negative, of the rank of `x`, and broadcastable to it. They have gradients. A
             weight of 0 does not hide a NaN.
 
     Returns:
-        An array of the shape of `x` without the pooled axes, unless `keepdims` keeps them.
+        The shape of `x` without the pooled axes, unless `keepdims` keeps them.
 
     Examples:
         >>> x = jnp.array([[1.0, 3.0, jnp.nan], [2.0, 4.0, 6.0]])
@@ -72,14 +72,14 @@ def global_stats_pool(
 ) -> tuple[Array, Array]:
     """Take the mean and the standard deviation over `axes`; both are 0 if nothing counts.
 
-    The other arguments are those of `global_avg_pool`, but `x` is real.
+    The other arguments are those of [`jaxpool.global_avg_pool`][], but `x` is real.
 
     Args:
         eps: The deviation is `sqrt(variance + eps)`, with the weighted population variance. With
             an `eps` of 0 too, its gradient on constant input is 0, not NaN.
 
     Returns:
-        `(mean, std)`, each of the shape and dtype that `global_avg_pool` gives.
+        `(mean, std)`, each of the shape and dtype that [`jaxpool.global_avg_pool`][] gives.
 
     Examples:
         >>> global_stats_pool(jnp.array([1.0, 5.0]), 0, eps=0)
@@ -106,7 +106,19 @@ def global_max_pool(
     keepdims: bool = False,
     ties: Ties = "split",
 ) -> Array:
-    """Take the maximum over `axes`. `mask` and `ties` are as in `max_pool`."""
+    """Take the maximum over `axes`.
+
+    `mask` and `ties` are as in [`jaxpool.max_pool`][], and `keepdims` as in
+    [`jaxpool.global_avg_pool`][].
+
+    Returns:
+        The shape of `x` without the pooled axes, unless `keepdims` keeps them. The dtype is that of
+        `x`.
+
+    Examples:
+        >>> global_max_pool(jnp.array([[1, 9], [4, 2]]), 1)
+        Array([9, 4], dtype=int32)
+    """
     x = arguments.real_array("x", x)
     window = Window.global_(x.shape, axes)
     return _shaped(pool_extrema(window, x, mask, ties).values, window, keepdims)
@@ -122,7 +134,19 @@ def global_gem_pool(
     p: ArrayLike = 3.0,
     eps: float = 1e-6,
 ) -> Array:
-    """Take the generalised mean over `axes`. `mask`, `p` and `eps` are as in `gem_pool`."""
+    """Take the generalised mean over `axes`.
+
+    `mask`, `p` and `eps` are as in [`jaxpool.gem_pool`][], and `keepdims` as in
+    [`jaxpool.global_avg_pool`][].
+
+    Returns:
+        The shape of `x` without the pooled axes, unless `keepdims` keeps them. Dtypes are as in
+        [`jaxpool.avg_pool`][].
+
+    Examples:
+        >>> global_gem_pool(jnp.array([1.0, 7.0]), 0, p=2)
+        Array(5., dtype=float32)
+    """
     x = arguments.real_array("x", x)
     window = Window.global_(x.shape, axes)
     return _shaped(pool_gem(window, x, mask, p, eps), window, keepdims)

@@ -1,4 +1,4 @@
-"""How each of jaxpool's pools shows as one operation to the tools that read programs."""
+"""How each of jaxpool's pools shows as one operation, to profilers and to our own tools."""
 
 import functools
 import inspect
@@ -20,12 +20,13 @@ marking = jax.make_user_context(False)
 
 
 def marked(kind: str, pool: Callable[[Array], Result], x: Array) -> Result:
-    """`pool(x)`. While marking, it is one `jit`, named for `kind`, whose last operand is `x`."""
+    """`pool(x)`, in a scope named for `kind`. While marking, in a `jit` that takes `x` last."""
     if not marking.value:
-        return pool(x)
+        with jax.named_scope(MARK + kind):
+            return pool(x)
 
     def run(x: Array) -> Result:
-        with marking(False):
+        with marking(False), jax.named_scope(MARK + kind):
             return pool(x)
 
     run.__name__ = MARK + kind
@@ -40,7 +41,8 @@ def site(pool: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(pool)
     def call(*args: Any, **kwargs: Any) -> Result:
         if not marking.value:
-            return pool(*args, **kwargs)
+            with jax.named_scope(MARK + pool.__name__):
+                return pool(*args, **kwargs)
         given = signature.bind(*args, **kwargs).arguments
         x = arguments.as_array(name, given.pop(name))
         return marked(pool.__name__, lambda x: pool(**given, **{name: x}), x)  # type: ignore[arg-type, call-arg]

@@ -26,7 +26,11 @@ def pool_mask(
 ) -> Array:
     """Say which outputs of a pool with these arguments are not empty.
 
-    `mask` has its full length on the pooled axes. The result is the mask for the next layer.
+    `mask` has its full length on the pooled axes. The result is the mask for the next layer. The
+    other arguments are those of [`jaxpool.max_pool`][].
+
+    Returns:
+        Booleans, of the shape that [`jaxpool.max_pool`][] gives for `mask`.
 
     Examples:
         >>> pool_mask(jnp.array([True, True, True, False, False, False]), 2, axes=0)

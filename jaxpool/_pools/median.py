@@ -54,11 +54,15 @@ def median_pool(
     pad_mode: PadMode | None = None,
     ties: Ties = "split",
 ) -> Array:
-    """Take the median of each window's real elements. The arguments are those of `max_pool`.
+    """Take the median of each window's real elements.
 
-    An even count gives the mean of the middle two, and a NaN gives NaN, as in `jnp.median`. `ties`
-    says which of the elements that equal a middle value take its gradient. This lays every window
-    out, so it needs memory for the output times the window.
+    The arguments are those of [`jaxpool.max_pool`][]. An even count gives the mean of the middle
+    two, and a NaN gives NaN, as in `jnp.median`. `ties` says which of the elements that equal a
+    middle value take its gradient. This lays every window out, so it needs memory for the output
+    times the window.
+
+    Returns:
+        The shape that [`jaxpool.max_pool`][] gives. Dtypes are as in [`jaxpool.avg_pool`][].
 
     Examples:
         >>> median_pool(jnp.array([1.0, 90.0, 2.0, 3.0]), 3, 1, axes=0)

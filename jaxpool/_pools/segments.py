@@ -95,11 +95,11 @@ def segment_max_pool(
             more raises if it is concrete, and is dropped if it is traced.
         num_segments: A positive int, known at trace time.
         axis: The axis that the ids run along.
-        mask: As in `max_pool`.
-        ties: As in `max_pool`; "first" goes by position along `axis`.
+        mask: As in [`jaxpool.max_pool`][].
+        ties: As in [`jaxpool.max_pool`][]; "first" goes by position along `axis`.
 
     Returns:
-        An array of the dtype and shape of `x`, but with length `num_segments` along `axis`.
+        The dtype and shape of `x`, with length `num_segments` along `axis`.
 
     Examples:
         >>> x, ids = jnp.array([5.0, 1.0, 5.0, 7.0]), jnp.array([0, 2, 0, -1])
@@ -122,12 +122,14 @@ def segment_max_pool_with_indices(
     mask: ArrayLike | None = None,
     ties: Ties = "first",
 ) -> tuple[Array, Array]:
-    """Also say where each segment's maximum came from. The arguments are `segment_max_pool`'s.
+    """Also say where each segment's maximum came from.
+
+    The arguments are those of [`jaxpool.segment_max_pool`][].
 
     Returns:
-        The maxima and their int32 indices, both with length `num_segments` along `axis`. An index
-            counts along `axis`, names the first winner under either tie rule, and is -1 for an
-            empty segment.
+        `(y, indices)`, both with length `num_segments` along `axis`. An index is an int32 that
+        counts along `axis`, names the first winner under either tie rule, and is -1 for an empty
+        segment.
 
     Examples:
         >>> segment_max_pool_with_indices(jnp.array([5, 1, 5, 7]), jnp.array([0, 2, 0, -1]), 3)
@@ -146,12 +148,13 @@ def segment_avg_pool(
     axis: SupportsIndex = 0,
     mask: ArrayLike | None = None,
 ) -> Array:
-    """Take the mean of the elements that share an id. The arguments are `segment_max_pool`'s.
+    """Take the mean of the elements that share an id. An empty segment gives 0.
 
-    An empty segment gives 0. Dtypes are as in `avg_pool`.
+    The arguments are those of [`jaxpool.segment_max_pool`][]. Dtypes are as in
+    [`jaxpool.avg_pool`][].
 
     Returns:
-        An array of the shape of `x`, but with length `num_segments` along `axis`.
+        The shape of `x`, with length `num_segments` along `axis`.
 
     Examples:
         >>> segment_avg_pool(jnp.array([5.0, 1.0, 2.0, 7.0]), jnp.array([0, 2, 0, -1]), 3)

@@ -64,12 +64,15 @@ def lp_pool(
 
     Each window is scaled by its own peak, so for `p >= 1` value and gradient are accurate whenever
     the result fits the dtype. The gradient at an element that is 0 is 0. The other arguments are
-    those of `max_pool`.
+    those of [`jaxpool.max_pool`][].
 
     Args:
         p: Positive, or `inf` for the tie-splitting maximum of `|x|`. It may be an array that
             broadcasts to `x` with length 1 on the pooled axes, and has a gradient. A traced `p`
             that is not finite and positive gives NaN.
+
+    Returns:
+        The shape that [`jaxpool.max_pool`][] gives. Dtypes are as in [`jaxpool.avg_pool`][].
 
     Examples:
         >>> lp_pool(jnp.array([3.0, -4.0]), 2, axes=0)
@@ -101,9 +104,12 @@ def gem_pool(
 ) -> Array:
     """Take the generalised mean of each window, `mean(max(x, eps)**p) ** (1/p)`.
 
-    The mean is over real elements: padding does not count. `p` is as in `lp_pool`, and the other
-    arguments are those of `max_pool`. From Radenović, Tolias and Chum, "Fine-tuning CNN Image
-    Retrieval with No Human Annotation".
+    The mean is over real elements: padding does not count. `eps` is not negative, `p` is as in
+    [`jaxpool.lp_pool`][], and the other arguments are those of [`jaxpool.max_pool`][]. From
+    Radenović, Tolias and Chum, "Fine-tuning CNN Image Retrieval with No Human Annotation".
+
+    Returns:
+        The shape that [`jaxpool.max_pool`][] gives. Dtypes are as in [`jaxpool.avg_pool`][].
 
     Examples:
         >>> gem_pool(jnp.array([1.0, 7.0]), 2, axes=0, p=2)
@@ -133,12 +139,15 @@ def logsumexp_pool(
     """Take a smooth maximum of each window, `log(mean(exp(sharpness * x))) / sharpness`.
 
     The mean is over real elements: padding does not count. The other arguments are those of
-    `max_pool`.
+    [`jaxpool.max_pool`][].
 
     Args:
-        sharpness: Takes the values that `p` takes in `lp_pool`. Towards 0 the result nears the
-            mean, with a rounding error of the dtype's epsilon over `sharpness`; `inf` gives the
-            maximum.
+        sharpness: Takes the values that `p` takes in [`jaxpool.lp_pool`][]. Towards 0 the result
+            nears the mean, with a rounding error of the dtype's epsilon over `sharpness`; `inf`
+            gives the maximum.
+
+    Returns:
+        The shape that [`jaxpool.max_pool`][] gives. Dtypes are as in [`jaxpool.avg_pool`][].
 
     Examples:
         >>> logsumexp_pool(jnp.array([1000.0, 1000.0]), 2, axes=0)

@@ -31,7 +31,10 @@ def max_unpool(
     Args:
         indices: Of the shape of `y`, as `max_pool_with_indices` returns them.
         output_shape: The lengths that the pooled axes had before pooling.
-        axes: As in `max_pool`.
+        axes: As in [`jaxpool.max_pool`][].
+
+    Returns:
+        The dtype and shape of `y`, with `output_shape` along the pooled axes.
 
     Examples:
         >>> y, indices = max_pool_with_indices(jnp.array([1, 9, 4, 2]), 2, axes=0)

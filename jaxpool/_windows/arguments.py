@@ -12,9 +12,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 Ints = SupportsIndex | Sequence[SupportsIndex]
+"""One int for every pooled axis, or an int for each: `2`, or `(3, 2)`."""
+
 Padding = str | SupportsIndex | Sequence[Ints]
+"""`"VALID"`, `"SAME"`, `"SAME_LOWER"` or `"CAUSAL"`; an int for both ends of every pooled axis; or,
+for each axis, an int or a `(low, high)` pair: `[1, (0, 2)]`."""
+
 OutputShape = SupportsIndex | Sequence[SupportsIndex | None]
+"""One length for every pooled axis, or one for each, where `None` keeps a length: `(7, None)`."""
+
 Ties = Literal["split", "first"]
+"""Who gets the gradient where several elements share a window's maximum: all, or the first."""
+
 
 _INT32_RANGE = 2**31
 

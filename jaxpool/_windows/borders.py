@@ -12,6 +12,8 @@ from jaxpool._windows.geometry import Slide
 from jaxpool._windows.window import Window
 
 PadMode = Literal["reflect", "symmetric", "edge", "wrap", "replicate", "circular"]
+"""What fills the padding, as in `jnp.pad`. The last two are torch's `"edge"` and `"wrap"`."""
+
 
 _MODES = ("reflect", "symmetric", "edge", "wrap")
 _TORCH_NAMES = {"replicate": "edge", "circular": "wrap"}

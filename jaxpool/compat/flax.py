@@ -20,8 +20,6 @@ from jaxpool._windows.window import Window
 
 __all__ = ["avg_pool", "max_pool", "min_pool", "pool"]
 
-_Padding = str | Sequence[tuple[int, int]]
-
 
 def _whole(value: Any) -> Any:
     """Flax takes 2.0 for 2."""
@@ -47,11 +45,27 @@ def max_pool(
     inputs: ArrayLike,
     window_shape: Sequence[int],
     strides: Sequence[int] | None = None,
-    padding: _Padding = "VALID",
+    padding: str | Sequence[tuple[int, int]] = "VALID",
     *,
     ties: Ties = "first",
 ) -> Array:
-    """As `flax.linen.max_pool`. `ties` is as in `jaxpool.max_pool`."""
+    """As `flax.linen.max_pool`.
+
+    Args:
+        inputs: Of shape `(*batch, *pooled, channels)`.
+        window_shape: A length per pooled axis.
+        strides: A step per pooled axis. `None` means 1.
+        padding: `"VALID"`, `"SAME"`, or a `(low, high)` pair per pooled axis.
+        ties: As in [`jaxpool.max_pool`][].
+
+    Returns:
+        The shape of `inputs`, with one entry per window along each pooled axis.
+
+    Examples:
+        >>> from jaxpool.compat.flax import max_pool
+        >>> max_pool(jnp.array([[1.0], [3.0], [2.0]]), (2,)).ravel()
+        Array([3., 3.], dtype=float32)
+    """
     return extrema.max_pool(inputs, **_window(window_shape, strides, padding), ties=ties)
 
 
@@ -59,11 +73,22 @@ def min_pool(
     inputs: ArrayLike,
     window_shape: Sequence[int],
     strides: Sequence[int] | None = None,
-    padding: _Padding = "VALID",
+    padding: str | Sequence[tuple[int, int]] = "VALID",
     *,
     ties: Ties = "first",
 ) -> Array:
-    """As `flax.linen.pooling.min_pool`. `ties` is as in `jaxpool.max_pool`."""
+    """As `flax.linen.pooling.min_pool`.
+
+    The arguments are those of [`jaxpool.compat.flax.max_pool`][].
+
+    Returns:
+        The shape of `inputs`, with one entry per window along each pooled axis.
+
+    Examples:
+        >>> from jaxpool.compat.flax import min_pool
+        >>> min_pool(jnp.array([[1.0], [3.0], [2.0]]), (2,)).ravel()
+        Array([1., 2.], dtype=float32)
+    """
     return extrema.min_pool(inputs, **_window(window_shape, strides, padding), ties=ties)
 
 
@@ -71,10 +96,24 @@ def avg_pool(
     inputs: ArrayLike,
     window_shape: Sequence[int],
     strides: Sequence[int] | None = None,
-    padding: _Padding = "VALID",
+    padding: str | Sequence[tuple[int, int]] = "VALID",
     count_include_pad: bool = True,
 ) -> Array:
-    """As `flax.linen.avg_pool`."""
+    """As `flax.linen.avg_pool`.
+
+    The other arguments are those of [`jaxpool.compat.flax.max_pool`][].
+
+    Args:
+        count_include_pad: Whether padding counts towards the divisor.
+
+    Returns:
+        The shape of `inputs`, with one entry per window along each pooled axis.
+
+    Examples:
+        >>> from jaxpool.compat.flax import avg_pool
+        >>> avg_pool(jnp.array([[1.0], [3.0], [2.0]]), (2,)).ravel()
+        Array([2. , 2.5], dtype=float32)
+    """
     counts: Any = count_include_pad
     counts = counts if arguments.is_traced(counts) else bool(counts)
     return average.avg_pool(
@@ -88,12 +127,16 @@ def pool(
     reduce_fn: Callable[[Array, Array], Array],
     window_shape: Sequence[int],
     strides: Sequence[int] | None,
-    padding: _Padding,
+    padding: str | Sequence[tuple[int, int]],
 ) -> Array:
     """As `flax.linen.pool`: merge each window with `reduce_fn`, whose identity is `init`.
 
     `lax.max`, `lax.min` and `lax.add` over floats use jaxpool's rules. Anything else is a plain
-    `lax.reduce_window`, which has no reverse-mode gradient; `jaxpool.pool` has one.
+    `lax.reduce_window`, which has no reverse-mode gradient; `jaxpool.pool` has one. The other
+    arguments are those of [`jaxpool.compat.flax.max_pool`][].
+
+    Returns:
+        The shape of `inputs`, with one entry per window along each pooled axis.
 
     Examples:
         >>> from jaxpool.compat.flax import pool

@@ -1,12 +1,26 @@
 """The pooling functions of `torch.nn.functional`, on JAX arrays.
 
 Names, arguments, defaults, the channels-first layout and results are torch's, and ties go to the
-first winner. Indices are int32. The porting guide lists the deliberate differences.
+first winner. The porting guide lists the deliberate differences. A size is one int for every pooled
+axis, or an int for each.
 
-Examples:
-    >>> import jaxpool.compat.torch as F
-    >>> F.max_pool1d(jnp.array([[1.0, 9.0, 4.0, 2.0]]), 2, return_indices=True)
-    (Array([[9., 4.]], dtype=float32), Array([[1, 2]], dtype=int32))
+| Argument | Meaning |
+|---|---|
+| `input` | Of shape `(N, C, *pooled)` or `(C, *pooled)`, with 1, 2 or 3 pooled axes. |
+| `kernel_size` | The window. |
+| `stride` | The step between windows. `None` means the window. |
+| `padding` | Added at both ends; at most half the window. |
+| `dilation` | The step between the taps of a window. |
+| `ceil_mode` | Keep a last window that hangs over the end. |
+| `count_include_pad` | Whether padding counts towards the divisor. |
+| `divisor_override` | Replaces the divisor. |
+| `norm_type` | The exponent `p`. As in torch, no absolute value is taken. |
+| `return_indices` | Also return where each maximum came from. `_with_indices` always does. |
+| `indices` | Those int32 positions, row-major over the pooled axes. |
+| `output_size` | The lengths of the pooled axes in the result. |
+| `output_ratio` | In its place: those lengths as fractions of the input's. |
+| `key` | The random key that places fractional windows. |
+| `_random_samples` | In its place: numbers in [0, 1), of shape `(N, C, number of pooled axes)`. |
 """
 
 from collections.abc import Sequence
@@ -51,59 +65,147 @@ __all__ = [
 
 
 def adaptive_avg_pool1d(input: ArrayLike, output_size: OutputShape) -> Array:
-    """As `torch.nn.functional.adaptive_avg_pool1d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, L_out)`, where the lengths are `output_size`.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.adaptive_avg_pool1d(jnp.ones((1, 3, 8)), 4).shape
+        (1, 3, 4)
+    """
     return rules.adaptive_avg_pool(1, input, output_size)
 
 
 def adaptive_avg_pool2d(input: ArrayLike, output_size: OutputShape) -> Array:
-    """As `torch.nn.functional.adaptive_avg_pool2d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, H_out, W_out)`, where the lengths are `output_size`.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.adaptive_avg_pool2d(jnp.ones((1, 3, 8, 8)), 4).shape
+        (1, 3, 4, 4)
+    """
     return rules.adaptive_avg_pool(2, input, output_size)
 
 
 def adaptive_avg_pool3d(input: ArrayLike, output_size: OutputShape) -> Array:
-    """As `torch.nn.functional.adaptive_avg_pool3d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, D_out, H_out, W_out)`, where the lengths are `output_size`.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.adaptive_avg_pool3d(jnp.ones((1, 3, 8, 8, 8)), 4).shape
+        (1, 3, 4, 4, 4)
+    """
     return rules.adaptive_avg_pool(3, input, output_size)
 
 
 def adaptive_max_pool1d(
     input: ArrayLike, output_size: OutputShape, return_indices: bool = False
 ) -> Any:
-    """As `torch.nn.functional.adaptive_max_pool1d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, L_out)`, where the lengths are `output_size`. With `return_indices`, a pair of
+        those.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.adaptive_max_pool1d(jnp.ones((1, 3, 8)), 4).shape
+        (1, 3, 4)
+    """
     return rules.adaptive_max_pool(1, input, output_size, return_indices)
 
 
 def adaptive_max_pool1d_with_indices(
     input: ArrayLike, output_size: OutputShape, return_indices: bool = False
 ) -> tuple[Array, Array]:
-    """As `torch.nn.functional.adaptive_max_pool1d_with_indices`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        `(y, indices)`, both of shape `(N, C, L_out)`, where the lengths are `output_size`.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.adaptive_max_pool1d_with_indices(jnp.ones((1, 3, 8)), 4)
+        >>> indices.shape
+        (1, 3, 4)
+    """
     return rules.adaptive_max_pool(1, input, output_size, True)
 
 
 def adaptive_max_pool2d(
     input: ArrayLike, output_size: OutputShape, return_indices: bool = False
 ) -> Any:
-    """As `torch.nn.functional.adaptive_max_pool2d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, H_out, W_out)`, where the lengths are `output_size`. With `return_indices`, a
+        pair of those.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.adaptive_max_pool2d(jnp.ones((1, 3, 8, 8)), 4).shape
+        (1, 3, 4, 4)
+    """
     return rules.adaptive_max_pool(2, input, output_size, return_indices)
 
 
 def adaptive_max_pool2d_with_indices(
     input: ArrayLike, output_size: OutputShape, return_indices: bool = False
 ) -> tuple[Array, Array]:
-    """As `torch.nn.functional.adaptive_max_pool2d_with_indices`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        `(y, indices)`, both of shape `(N, C, H_out, W_out)`, where the lengths are `output_size`.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.adaptive_max_pool2d_with_indices(jnp.ones((1, 3, 8, 8)), 4)
+        >>> indices.shape
+        (1, 3, 4, 4)
+    """
     return rules.adaptive_max_pool(2, input, output_size, True)
 
 
 def adaptive_max_pool3d(
     input: ArrayLike, output_size: OutputShape, return_indices: bool = False
 ) -> Any:
-    """As `torch.nn.functional.adaptive_max_pool3d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, D_out, H_out, W_out)`, where the lengths are `output_size`. With
+        `return_indices`, a pair of those.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.adaptive_max_pool3d(jnp.ones((1, 3, 8, 8, 8)), 4).shape
+        (1, 3, 4, 4, 4)
+    """
     return rules.adaptive_max_pool(3, input, output_size, return_indices)
 
 
 def adaptive_max_pool3d_with_indices(
     input: ArrayLike, output_size: OutputShape, return_indices: bool = False
 ) -> tuple[Array, Array]:
-    """As `torch.nn.functional.adaptive_max_pool3d_with_indices`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        `(y, indices)`, both of shape `(N, C, D_out, H_out, W_out)`, where the lengths are
+        `output_size`.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.adaptive_max_pool3d_with_indices(jnp.ones((1, 3, 8, 8, 8)), 4)
+        >>> indices.shape
+        (1, 3, 4, 4, 4)
+    """
     return rules.adaptive_max_pool(3, input, output_size, True)
 
 
@@ -115,7 +217,16 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Array:
-    """As `torch.nn.functional.avg_pool1d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, L_out)`, where there is one entry per window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.avg_pool1d(jnp.ones((1, 3, 8)), 2).shape
+        (1, 3, 4)
+    """
     return rules.avg_pool(
         1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None
     )
@@ -130,7 +241,16 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
-    """As `torch.nn.functional.avg_pool2d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, H_out, W_out)`, where there is one entry per window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.avg_pool2d(jnp.ones((1, 3, 8, 8)), 2).shape
+        (1, 3, 4, 4)
+    """
     return rules.avg_pool(
         2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
@@ -145,7 +265,16 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
-    """As `torch.nn.functional.avg_pool3d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, D_out, H_out, W_out)`, where there is one entry per window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.avg_pool3d(jnp.ones((1, 3, 8, 8, 8)), 2).shape
+        (1, 3, 4, 4, 4)
+    """
     return rules.avg_pool(
         3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
@@ -161,7 +290,18 @@ def fractional_max_pool2d(
     *,
     key: Array | None = None,
 ) -> Any:
-    """As `torch.nn.functional.fractional_max_pool2d`, given a `key` or samples."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, H_out, W_out)`, where the lengths follow `output_size` or `output_ratio`. With
+        `return_indices`, a pair of those.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> x, key = jnp.ones((1, 3, 8, 8)), jax.random.key(0)
+        >>> F.fractional_max_pool2d(x, 2, 5, key=key).shape
+        (1, 3, 5, 5)
+    """
     return rules.fractional_max_pool(
         2, input, kernel_size, output_size, output_ratio, return_indices, _random_samples, key
     )
@@ -177,7 +317,19 @@ def fractional_max_pool2d_with_indices(
     *,
     key: Array | None = None,
 ) -> tuple[Array, Array]:
-    """As `torch.nn.functional.fractional_max_pool2d_with_indices`, given a `key` or samples."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        `(y, indices)`, both of shape `(N, C, H_out, W_out)`, where the lengths follow `output_size`
+        or `output_ratio`.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> x, key = jnp.ones((1, 3, 8, 8)), jax.random.key(0)
+        >>> y, indices = F.fractional_max_pool2d_with_indices(x, 2, 5, key=key)
+        >>> indices.shape
+        (1, 3, 5, 5)
+    """
     return rules.fractional_max_pool(
         2, input, kernel_size, output_size, output_ratio, True, _random_samples, key
     )
@@ -193,7 +345,18 @@ def fractional_max_pool3d(
     *,
     key: Array | None = None,
 ) -> Any:
-    """As `torch.nn.functional.fractional_max_pool3d`, given a `key` or samples."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, D_out, H_out, W_out)`, where the lengths follow `output_size` or
+        `output_ratio`. With `return_indices`, a pair of those.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> x, key = jnp.ones((1, 3, 8, 8, 8)), jax.random.key(0)
+        >>> F.fractional_max_pool3d(x, 2, 5, key=key).shape
+        (1, 3, 5, 5, 5)
+    """
     return rules.fractional_max_pool(
         3, input, kernel_size, output_size, output_ratio, return_indices, _random_samples, key
     )
@@ -209,7 +372,19 @@ def fractional_max_pool3d_with_indices(
     *,
     key: Array | None = None,
 ) -> tuple[Array, Array]:
-    """As `torch.nn.functional.fractional_max_pool3d_with_indices`, given a `key` or samples."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        `(y, indices)`, both of shape `(N, C, D_out, H_out, W_out)`, where the lengths follow
+        `output_size` or `output_ratio`.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> x, key = jnp.ones((1, 3, 8, 8, 8)), jax.random.key(0)
+        >>> y, indices = F.fractional_max_pool3d_with_indices(x, 2, 5, key=key)
+        >>> indices.shape
+        (1, 3, 5, 5, 5)
+    """
     return rules.fractional_max_pool(
         3, input, kernel_size, output_size, output_ratio, True, _random_samples, key
     )
@@ -222,7 +397,16 @@ def lp_pool1d(
     stride: Ints | None = None,
     ceil_mode: bool = False,
 ) -> Array:
-    """As `torch.nn.functional.lp_pool1d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, L_out)`, where there is one entry per window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.lp_pool1d(jnp.ones((1, 3, 8)), 3, 2).shape
+        (1, 3, 4)
+    """
     return rules.lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
 
 
@@ -233,7 +417,16 @@ def lp_pool2d(
     stride: Ints | None = None,
     ceil_mode: bool = False,
 ) -> Array:
-    """As `torch.nn.functional.lp_pool2d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, H_out, W_out)`, where there is one entry per window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.lp_pool2d(jnp.ones((1, 3, 8, 8)), 3, 2).shape
+        (1, 3, 4, 4)
+    """
     return rules.lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
 
 
@@ -244,7 +437,16 @@ def lp_pool3d(
     stride: Ints | None = None,
     ceil_mode: bool = False,
 ) -> Array:
-    """As `torch.nn.functional.lp_pool3d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, D_out, H_out, W_out)`, where there is one entry per window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.lp_pool3d(jnp.ones((1, 3, 8, 8, 8)), 3, 2).shape
+        (1, 3, 4, 4, 4)
+    """
     return rules.lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode)
 
 
@@ -257,7 +459,17 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """As `torch.nn.functional.max_pool1d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, L_out)`, where there is one entry per window. With `return_indices`, a pair of
+        those.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.max_pool1d(jnp.ones((1, 3, 8)), 2).shape
+        (1, 3, 4)
+    """
     return rules.max_pool(
         1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
     )
@@ -272,7 +484,17 @@ def max_pool1d_with_indices(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> tuple[Array, Array]:
-    """As `torch.nn.functional.max_pool1d_with_indices`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        `(y, indices)`, both of shape `(N, C, L_out)`, where there is one entry per window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.max_pool1d_with_indices(jnp.ones((1, 3, 8)), 2)
+        >>> indices.shape
+        (1, 3, 4)
+    """
     return rules.max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, True)
 
 
@@ -285,7 +507,17 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """As `torch.nn.functional.max_pool2d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, H_out, W_out)`, where there is one entry per window. With `return_indices`, a
+        pair of those.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.max_pool2d(jnp.ones((1, 3, 8, 8)), 2).shape
+        (1, 3, 4, 4)
+    """
     return rules.max_pool(
         2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
     )
@@ -300,7 +532,17 @@ def max_pool2d_with_indices(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> tuple[Array, Array]:
-    """As `torch.nn.functional.max_pool2d_with_indices`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        `(y, indices)`, both of shape `(N, C, H_out, W_out)`, where there is one entry per window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.max_pool2d_with_indices(jnp.ones((1, 3, 8, 8)), 2)
+        >>> indices.shape
+        (1, 3, 4, 4)
+    """
     return rules.max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, True)
 
 
@@ -313,7 +555,17 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """As `torch.nn.functional.max_pool3d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, D_out, H_out, W_out)`, where there is one entry per window. With
+        `return_indices`, a pair of those.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> F.max_pool3d(jnp.ones((1, 3, 8, 8, 8)), 2).shape
+        (1, 3, 4, 4, 4)
+    """
     return rules.max_pool(
         3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
     )
@@ -328,7 +580,18 @@ def max_pool3d_with_indices(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> tuple[Array, Array]:
-    """As `torch.nn.functional.max_pool3d_with_indices`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        `(y, indices)`, both of shape `(N, C, D_out, H_out, W_out)`, where there is one entry per
+        window.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.max_pool3d_with_indices(jnp.ones((1, 3, 8, 8, 8)), 2)
+        >>> indices.shape
+        (1, 3, 4, 4, 4)
+    """
     return rules.max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, True)
 
 
@@ -340,7 +603,17 @@ def max_unpool1d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> Array:
-    """As `torch.nn.functional.max_unpool1d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, L_out)`, where the lengths are `output_size`, or else those before pooling.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.max_pool1d_with_indices(jnp.ones((1, 3, 8)), 2)
+        >>> F.max_unpool1d(y, indices, 2).shape
+        (1, 3, 8)
+    """
     return rules.max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
 
 
@@ -352,7 +625,18 @@ def max_unpool2d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> Array:
-    """As `torch.nn.functional.max_unpool2d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, H_out, W_out)`, where the lengths are `output_size`, or else those before
+        pooling.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.max_pool2d_with_indices(jnp.ones((1, 3, 8, 8)), 2)
+        >>> F.max_unpool2d(y, indices, 2).shape
+        (1, 3, 8, 8)
+    """
     return rules.max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
 
 
@@ -364,5 +648,16 @@ def max_unpool3d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> Array:
-    """As `torch.nn.functional.max_unpool3d`."""
+    """As in `torch.nn.functional`, with [these arguments][jaxpool.compat.torch].
+
+    Returns:
+        Shape `(N, C, D_out, H_out, W_out)`, where the lengths are `output_size`, or else those
+        before pooling.
+
+    Examples:
+        >>> import jaxpool.compat.torch as F
+        >>> y, indices = F.max_pool3d_with_indices(jnp.ones((1, 3, 8, 8, 8)), 2)
+        >>> F.max_unpool3d(y, indices, 2).shape
+        (1, 3, 8, 8, 8)
+    """
     return rules.max_unpool(3, input, indices, kernel_size, stride, padding, output_size)

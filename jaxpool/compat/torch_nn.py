@@ -1,11 +1,6 @@
 """The pooling layers of `torch.nn`, as NNX modules over `jaxpool.compat.torch`.
 
 Names, constructor arguments and their order are torch's, and input is channels-first.
-
-Examples:
-    >>> import jaxpool.compat.torch_nn as nn
-    >>> nn.LPPool1d(2, 2)(jnp.array([[3.0, 4.0]]))
-    Array([[5.]], dtype=float32)
 """
 
 from collections.abc import Sequence
@@ -76,6 +71,7 @@ class _MaxPool(_Sliding):
         self.ceil_mode = ceil_mode
 
     def __call__(self, input: ArrayLike) -> Any:
+        """Returns `(N, C, *windows)`; with `return_indices`, a pair of that shape."""
         options = self.dilation, self.ceil_mode, self.return_indices
         return rules.max_pool(self._rank, input, *self._window, *options)
 
@@ -84,6 +80,7 @@ class _MaxUnpool(_Sliding):
     def __call__(
         self, input: ArrayLike, indices: ArrayLike, output_size: Sequence[int] | None = None
     ) -> Array:
+        """Returns `(N, C, *output_size)`, by default with the lengths before pooling."""
         return rules.max_unpool(self._rank, input, indices, *self._window, output_size)
 
 
@@ -103,6 +100,7 @@ class _AvgPool(_Sliding):
         self.divisor_override = plain(divisor_override)
 
     def __call__(self, input: ArrayLike) -> Array:
+        """Returns `(N, C, *windows)`: one entry per window along each pooled axis."""
         options = self.ceil_mode, self.count_include_pad, self.divisor_override
         return rules.avg_pool(self._rank, input, *self._window, *options)
 
@@ -121,6 +119,7 @@ class _LPPool(_Layer):
         self.ceil_mode = ceil_mode
 
     def __call__(self, input: ArrayLike) -> Array:
+        """Returns `(N, C, *windows)`: one entry per window along each pooled axis."""
         options = self.kernel_size, self.stride, self.ceil_mode
         return rules.lp_pool(self._rank, input, self.norm_type, *options)
 
@@ -130,6 +129,7 @@ class _AdaptiveAvgPool(_Layer):
         self.output_size = plain(output_size)
 
     def __call__(self, input: ArrayLike) -> Array:
+        """Returns `(N, C, *output_size)`."""
         return rules.adaptive_avg_pool(self._rank, input, self.output_size)
 
 
@@ -139,6 +139,7 @@ class _AdaptiveMaxPool(_Layer):
         self.return_indices = return_indices
 
     def __call__(self, input: ArrayLike) -> Any:
+        """Returns `(N, C, *output_size)`; with `return_indices`, a pair of that shape."""
         return rules.adaptive_max_pool(self._rank, input, self.output_size, self.return_indices)
 
 
@@ -173,6 +174,7 @@ class _FractionalMaxPool(_Layer):
         self.rngs = nnx_base.pooling_stream(rngs)
 
     def __call__(self, input: ArrayLike, *, key: Array | None = None) -> Any:
+        """Returns `(N, C, *output_size)`; with `return_indices`, a pair of that shape."""
         samples = None if self._random_samples is None else self._random_samples[...]
         key = nnx_base.key_for_call(key, self.rngs) if samples is None else key
         sizes = self.kernel_size, self.output_size, self.output_ratio
@@ -182,43 +184,85 @@ class _FractionalMaxPool(_Layer):
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    """As `torch.nn.AdaptiveAvgPool1d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.adaptive_avg_pool1d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AdaptiveAvgPool1d(4)(jnp.ones((1, 3, 8))).shape
+        (1, 3, 4)
+    """
 
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    """As `torch.nn.AdaptiveAvgPool2d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.adaptive_avg_pool2d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AdaptiveAvgPool2d(4)(jnp.ones((1, 3, 8, 8))).shape
+        (1, 3, 4, 4)
+    """
 
     _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
-    """As `torch.nn.AdaptiveAvgPool3d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.adaptive_avg_pool3d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AdaptiveAvgPool3d(4)(jnp.ones((1, 3, 8, 8, 8))).shape
+        (1, 3, 4, 4, 4)
+    """
 
     _rank = 3
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
-    """As `torch.nn.AdaptiveMaxPool1d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.adaptive_max_pool1d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AdaptiveMaxPool1d(4)(jnp.ones((1, 3, 8))).shape
+        (1, 3, 4)
+    """
 
     _rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
-    """As `torch.nn.AdaptiveMaxPool2d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.adaptive_max_pool2d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AdaptiveMaxPool2d(4)(jnp.ones((1, 3, 8, 8))).shape
+        (1, 3, 4, 4)
+    """
 
     _rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
-    """As `torch.nn.AdaptiveMaxPool3d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.adaptive_max_pool3d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AdaptiveMaxPool3d(4)(jnp.ones((1, 3, 8, 8, 8))).shape
+        (1, 3, 4, 4, 4)
+    """
 
     _rank = 3
 
 
 class AvgPool1d(_AvgPool):
-    """As `torch.nn.AvgPool1d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.avg_pool1d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AvgPool1d(2)(jnp.ones((1, 3, 8))).shape
+        (1, 3, 4)
+    """
 
     _rank = 1
 
@@ -234,78 +278,163 @@ class AvgPool1d(_AvgPool):
 
 
 class AvgPool2d(_AvgPool):
-    """As `torch.nn.AvgPool2d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.avg_pool2d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AvgPool2d(2)(jnp.ones((1, 3, 8, 8))).shape
+        (1, 3, 4, 4)
+    """
 
     _rank = 2
 
 
 class AvgPool3d(_AvgPool):
-    """As `torch.nn.AvgPool3d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.avg_pool3d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.AvgPool3d(2)(jnp.ones((1, 3, 8, 8, 8))).shape
+        (1, 3, 4, 4, 4)
+    """
 
     _rank = 3
 
 
 class FractionalMaxPool2d(_FractionalMaxPool):
-    """As `torch.nn.FractionalMaxPool2d`, with windows drawn from `rngs`, or from a call's `key`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.fractional_max_pool2d`][] as a layer.
+
+    The windows are drawn from `rngs`, or from a call's `key`.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.FractionalMaxPool2d(2, 5, rngs=nnx.Rngs(0))(jnp.ones((1, 3, 8, 8))).shape
+        (1, 3, 5, 5)
+    """
 
     _rank = 2
 
 
 class FractionalMaxPool3d(_FractionalMaxPool):
-    """As `torch.nn.FractionalMaxPool3d`, with windows drawn from `rngs`, or from a call's `key`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.fractional_max_pool3d`][] as a layer.
+
+    The windows are drawn from `rngs`, or from a call's `key`.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.FractionalMaxPool3d(2, 5, rngs=nnx.Rngs(0))(jnp.ones((1, 3, 8, 8, 8))).shape
+        (1, 3, 5, 5, 5)
+    """
 
     _rank = 3
 
 
 class LPPool1d(_LPPool):
-    """As `torch.nn.LPPool1d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.lp_pool1d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.LPPool1d(3, 2)(jnp.ones((1, 3, 8))).shape
+        (1, 3, 4)
+    """
 
     _rank = 1
 
 
 class LPPool2d(_LPPool):
-    """As `torch.nn.LPPool2d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.lp_pool2d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.LPPool2d(3, 2)(jnp.ones((1, 3, 8, 8))).shape
+        (1, 3, 4, 4)
+    """
 
     _rank = 2
 
 
 class LPPool3d(_LPPool):
-    """As `torch.nn.LPPool3d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.lp_pool3d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.LPPool3d(3, 2)(jnp.ones((1, 3, 8, 8, 8))).shape
+        (1, 3, 4, 4, 4)
+    """
 
     _rank = 3
 
 
 class MaxPool1d(_MaxPool):
-    """As `torch.nn.MaxPool1d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.max_pool1d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.MaxPool1d(2)(jnp.ones((1, 3, 8))).shape
+        (1, 3, 4)
+    """
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
-    """As `torch.nn.MaxPool2d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.max_pool2d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.MaxPool2d(2)(jnp.ones((1, 3, 8, 8))).shape
+        (1, 3, 4, 4)
+    """
 
     _rank = 2
 
 
 class MaxPool3d(_MaxPool):
-    """As `torch.nn.MaxPool3d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.max_pool3d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> nn.MaxPool3d(2)(jnp.ones((1, 3, 8, 8, 8))).shape
+        (1, 3, 4, 4, 4)
+    """
 
     _rank = 3
 
 
 class MaxUnpool1d(_MaxUnpool):
-    """As `torch.nn.MaxUnpool1d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.max_unpool1d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> y, indices = nn.MaxPool1d(2, return_indices=True)(jnp.ones((1, 3, 8)))
+        >>> nn.MaxUnpool1d(2)(y, indices).shape
+        (1, 3, 8)
+    """
 
     _rank = 1
 
 
 class MaxUnpool2d(_MaxUnpool):
-    """As `torch.nn.MaxUnpool2d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.max_unpool2d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> y, indices = nn.MaxPool2d(2, return_indices=True)(jnp.ones((1, 3, 8, 8)))
+        >>> nn.MaxUnpool2d(2)(y, indices).shape
+        (1, 3, 8, 8)
+    """
 
     _rank = 2
 
 
 class MaxUnpool3d(_MaxUnpool):
-    """As `torch.nn.MaxUnpool3d`."""
+    """As in `torch.nn`: [`jaxpool.compat.torch.max_unpool3d`][] as a layer.
+
+    Examples:
+        >>> import jaxpool.compat.torch_nn as nn
+        >>> y, indices = nn.MaxPool3d(2, return_indices=True)(jnp.ones((1, 3, 8, 8, 8)))
+        >>> nn.MaxUnpool3d(2)(y, indices).shape
+        (1, 3, 8, 8, 8)
+    """
 
     _rank = 3

@@ -6,7 +6,8 @@ value in each element, and adds the product at the element's place. Only the rul
 value and the slopes differs from pool to pool.
 
 The pools take the arguments of their namesakes in `jaxpool`, unchecked, and compute in float64.
-Each has a `.grad(grad_output, *same_arguments)` that returns the gradient of the input.
+But for `pool_mask` and those with indices, each has a `.grad(grad_output, *same_arguments)` that
+returns the gradient of the input.
 
 Examples:
     >>> reference.max_pool([5, 5, 5], 2, 1, axes=0)

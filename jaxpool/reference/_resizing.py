@@ -56,7 +56,7 @@ def adaptive_max_pool_with_indices(
 
     Returns:
         What [`jaxpool.adaptive_max_pool_with_indices`][] gives for these arguments, of the same
-            shape, in NumPy.
+        shape, in NumPy.
 
     Examples:
         >>> reference.adaptive_max_pool_with_indices([1, 2, 3], 2, axes=0)
@@ -75,11 +75,11 @@ def fractional_max_pool(
     axes: Any = None,
     ties: str = "split",
 ) -> Recipe:
-    """Maxima at pseudo-random places. In place of a key it takes the numbers drawn from it.
+    """Maxima at pseudo-random places. In place of a key it takes the `samples` drawn from it.
 
     Returns:
         What [`jaxpool.fractional_max_pool`][] gives for these arguments, of the same shape, in
-            NumPy.
+        NumPy.
 
     Examples:
         >>> reference.fractional_max_pool([0.5], [1, 2, 3, 4, 5], 2, 3, axes=0)
@@ -218,7 +218,7 @@ def segment_max_pool_with_indices(
 
     Returns:
         What [`jaxpool.segment_max_pool_with_indices`][] gives for these arguments, of the same
-            shape, in NumPy.
+        shape, in NumPy.
 
     Examples:
         >>> reference.segment_max_pool_with_indices([5, 1, 5], [0, 1, 0], 2)

@@ -63,7 +63,7 @@ def max_pool_with_indices(
 
     Returns:
         What [`jaxpool.max_pool_with_indices`][] gives for these arguments, of the same shape, in
-            NumPy.
+        NumPy.
 
     Examples:
         >>> reference.max_pool_with_indices([1, 7, 7, 3], 2, axes=0)

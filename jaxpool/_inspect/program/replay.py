@@ -14,7 +14,9 @@ from jaxpool._inspect.program.primitives import Equation, Extras
 from jaxpool._inspect.program.sites import Block, Found, Site
 from jaxpool._pools.marks import marking
 
-Select = Callable[[Site], bool]
+SelectSite = Callable[[Site], bool]
+"""`select(site)` says whether to take that site."""
+
 # From a site, its operands and its entry of the extras, to its results and its new entry.
 AtSite = Callable[[Found, list[Any], Any], tuple[list[Any], Any]]
 # For each jitted body, and each choice of the sites in it, the body that takes its place.

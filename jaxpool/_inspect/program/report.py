@@ -14,7 +14,7 @@ from jax.extend.core import unmapped_aval
 from jaxpool._inspect.hooks import add_to, check_callable, has_gradient, zero_like_batch, zeros_of
 from jaxpool._inspect.program import primitives
 from jaxpool._inspect.program.calls import Traced, trace
-from jaxpool._inspect.program.replay import Replay, Select, as_it_was, check_chosen, check_reach
+from jaxpool._inspect.program.replay import Replay, SelectSite, as_it_was, check_chosen, check_reach
 from jaxpool._inspect.program.sites import Found, search
 from jaxpool._inspect.program.summary import GradientSummary, Row, summarize
 from jaxpool._inspect.program.ties import can_count_ties, tie_share
@@ -29,10 +29,12 @@ class GradientReport:
     Attributes:
         loss: The loss.
         aux: The second result of `loss_fn` under `has_aux`; otherwise `None`.
-        rows: One for each selected site, with `.site`, `.input`, `.output`, `.grad_input` and
-            `.grad_output`. The arrays have a leading axis for each `scan` around the site, and
-            are 0 where it was in a branch that was not taken. For `global_stats_pool`, the output
-            and its gradient are each a pair.
+        rows: One for each selected site.
+
+    Examples:
+        >>> report = gradient_report(lambda x: jax.nn.relu(x).sum(), jnp.array([-1.0, 2.0]))
+        >>> float(report.loss), float(report.summary().rows[0].zero_share)
+        (2.0, 0.5)
     """
 
     loss: Array
@@ -40,15 +42,7 @@ class GradientReport:
     rows: tuple[Row, ...]
 
     def summary(self) -> GradientSummary:
-        """Only scalars, so that it can leave a jitted training step at little cost.
-
-        Returns:
-            A pytree that prints as a table. Each of its `.rows` has a `.site`, and:
-                `.grad_input_norm` and `.grad_output_norm`; `.zero_share`, of the inputs whose
-                gradient is 0; `.non_finite`, a count over both gradients; `.tie_share`, of the
-                windows of a max or min pool, or else `None`; and `.taken`, which is false in a
-                branch of `cond` that never ran.
-        """
+        """Only scalars, so that it can leave a jitted training step at little cost."""
         return GradientSummary(tuple(map(summarize, self.rows)))
 
     def __repr__(self) -> str:
@@ -68,14 +62,18 @@ class _Record(NamedTuple):
 
 
 def gradient_report(
-    loss_fn: Callable[..., Any], *args: Any, select: Select | None = None, has_aux: bool = False
+    loss_fn: Callable[..., Any], *args: Any, select: SelectSite | None = None, has_aux: bool = False
 ) -> GradientReport:
     """Run `loss_fn(*args)`, and keep the values and gradients at its pools and activations.
 
     Args:
-        loss_fn: As `fn` in `swap_pools`. It returns one float.
+        loss_fn: As `fn` in [`jaxpool.swap_pools`][]. It returns one float.
+        args: Its arguments, which may be anything.
         select: `select(site)` chooses among the sites, each a `Site`. The default is all.
         has_aux: Whether `loss_fn` returns a pair: the loss, and anything else.
+
+    Returns:
+        The loss, and a row for each site, whose arrays have the shapes of its input and output.
 
     Examples:
         >>> def loss(x):

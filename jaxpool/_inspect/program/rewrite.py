@@ -11,15 +11,16 @@ from jaxpool._inspect.program.replay import Replay, as_it_was, check_chosen, che
 from jaxpool._inspect.program.sites import Found, Site, search
 
 HookFor = Callable[[Site], Hook | None]
+"""`hook_for(site)` returns a hook for that site, or `None`."""
 
 
 def rewrite_gradients(fn: Callable[..., Any], hook_for: HookFor) -> Callable[..., Any]:
     """`fn`, with hooks on the backward pass of its pools and activations.
 
     Args:
-        fn: As in `swap_pools`.
+        fn: As in [`jaxpool.swap_pools`][].
         hook_for: `hook_for(site)` gives a hook for that `Site`, or `None`. A hook is
-            `hook(grad_input, grad_output, x)`, as in `backward_hook`.
+            `hook(grad_input, grad_output, x)`, as in [`jaxpool.backward_hook`][].
 
     Returns:
         A function that is called as `fn` is. It raises `ValueError` if no site gets a hook.

@@ -46,6 +46,11 @@ class Site:
         source: `"file:line"` of the nearest caller outside JAX, Flax, Equinox, Keras and jaxpool.
         input_shape: As the operation sees it, so with the axes of a `vmap` inside the program.
         output_shape: Likewise.
+
+    Examples:
+        >>> (site,) = find_sites(lambda x: max_pool(x, 2, axes=0), jnp.ones(6))
+        >>> site.kind, site.is_jaxpool, site.input_shape, site.output_shape
+        ('max_pool', True, (6,), (3,))
     """
 
     index: int
@@ -99,6 +104,9 @@ def find_sites(fn: Callable[..., Any], *args: Any) -> list[Site]:
     Args:
         fn: Any function that can be traced, or an NNX module, whose state stays as it is.
         args: Anything. A `jax.ShapeDtypeStruct` stands for an array.
+
+    Returns:
+        One entry for each pool and activation, with its shapes; none if there are none.
 
     Examples:
         >>> def model(x):

@@ -19,6 +19,19 @@ _HEADINGS = ("#", "kind", "path", "source", "|grad in|", "|grad out|", "zero", "
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Row:
+    """The values and gradients at one site of a `GradientReport`.
+
+    The arrays have a leading axis for each `scan` around the site, and are 0 where it was in a
+    branch that was not taken.
+
+    Attributes:
+        site: Which pool or activation this is.
+        input: Of shape `site.input_shape`.
+        output: Of shape `site.output_shape`. For `global_stats_pool`, a pair of those.
+        grad_input: The gradient of the loss in `input`, and shaped as that is.
+        grad_output: Likewise, in `output`.
+    """
+
     site: Site = dataclasses.field(metadata={"static": True})
     input: Array
     output: Any
@@ -32,6 +45,18 @@ class Row:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SummaryRow:
+    """The scalars that sum up one site.
+
+    Attributes:
+        site: Which pool or activation this is.
+        grad_input_norm: The Euclidean norm of the gradient in its input.
+        grad_output_norm: Likewise, in its output.
+        zero_share: The share of inputs whose gradient is 0.
+        non_finite: How many entries of the two gradients are NaN or infinite.
+        tie_share: For a max or min pool, the share of windows with several winners; else `None`.
+        taken: False in a branch of `cond` that never ran.
+    """
+
     site: Site = dataclasses.field(metadata={"static": True})
     grad_input_norm: Array
     grad_output_norm: Array
@@ -44,6 +69,12 @@ class SummaryRow:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class GradientSummary:
+    """What `GradientReport.summary` returns: a pytree of scalars that prints as a table.
+
+    Attributes:
+        rows: One for each selected site.
+    """
+
     rows: tuple[SummaryRow, ...]
 
     def __repr__(self) -> str:

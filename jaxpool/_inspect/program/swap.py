@@ -8,7 +8,7 @@ from typing import Any
 from jaxpool._inspect.hooks import check_callable
 from jaxpool._inspect.program import primitives
 from jaxpool._inspect.program.calls import trace, wrapping
-from jaxpool._inspect.program.replay import JitCache, Replay, Select, check_chosen, check_reach
+from jaxpool._inspect.program.replay import JitCache, Replay, SelectSite, check_chosen, check_reach
 from jaxpool._inspect.program.sites import ACTIVATIONS, Found, search
 from jaxpool._pools.average import avg_pool
 from jaxpool._pools.extrema import max_pool, min_pool
@@ -19,7 +19,7 @@ from jaxpool._windows.window import Window
 
 
 def swap_pools(
-    fn: Callable[..., Any], *, ties: Ties = "first", select: Select | None = None
+    fn: Callable[..., Any], *, ties: Ties = "first", select: SelectSite | None = None
 ) -> Callable[..., Any]:
     """`fn`, with jaxpool's rules for every maximum, minimum and sum by `lax.reduce_window`.
 
@@ -29,7 +29,7 @@ def swap_pools(
     Args:
         fn: A model or a loss from any library, not yet differentiated. It takes any arguments. It
             and they may be NNX modules, whose state is updated as under `nnx.jit`.
-        ties: As in `max_pool`.
+        ties: As in [`jaxpool.max_pool`][].
         select: `select(site)` chooses among the pools, each a `Site`. The default is all.
 
     Returns:
@@ -60,7 +60,7 @@ def foreign_window(found: Found) -> dict[str, Any] | None:
 
 
 class _Swapper:
-    def __init__(self, ties: Any, select: Select | None) -> None:
+    def __init__(self, ties: Any, select: SelectSite | None) -> None:
         self._select = select
         self._cache: JitCache = weakref.WeakKeyDictionary()
         self._pools: dict[str, Callable[..., Any]] = {

@@ -1,7 +1,6 @@
 """The tools on unedited models from Linen, NNX, Equinox and Keras."""
 
 import functools
-import importlib
 
 import equinox as eqx
 import jax
@@ -15,14 +14,6 @@ from jaxpool import find_sites, gradient_report, rewrite_gradients, swap_pools
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 X = tied((2, 8, 8, 3))
-
-
-@pytest.fixture(scope="module")
-def keras(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KERAS_BACKEND", "jax")
-        patch.setenv("KERAS_HOME", str(tmp_path_factory.mktemp("keras")))
-        return importlib.import_module("keras")
 
 
 def check_every_tool(loss, params, x, kinds):
