@@ -74,7 +74,7 @@ class Segments:
         def scatter(x: Array, places: Array) -> Array:
             start = jnp.zeros_like(x, shape=(parts * self.count, *x.shape[1:]))
             sums = start.at[places].add(x, mode="drop")
-            return sums.reshape(parts, self.count, *x.shape[1:]).sum(0, x.dtype)
+            return _added_in_pairs(sums, self.count)
 
         return self._for_each_row(scatter, x, places)
 
@@ -89,6 +89,14 @@ class Segments:
         for axis in reversed(range(self.axis)):
             step = jax.vmap(step, (0, 0 if axis in rows else None))
         return _placed_by_the_compiler(step, x, ids, self.axis)
+
+
+def _added_in_pairs(sums: Array, count: int) -> Array:
+    """The sum of consecutive runs of `count` rows."""
+    while (parts := len(sums) // count) > 1:
+        half = parts // 2 * count
+        sums = jnp.concatenate([sums[:half] + sums[half : 2 * half], sums[2 * half :]])
+    return sums
 
 
 def _placed_by_the_compiler(step: Callable[..., Array], x: Array, ids: Array, axis: int) -> Array:
