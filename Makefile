@@ -7,6 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_mnist.py
 
+# Otherwise glibc hands freed arrays back to the kernel, and page faults slow the tests down.
+test: export MALLOC_MMAP_THRESHOLD_ = 33554432
+test: export MALLOC_TRIM_THRESHOLD_ = 268435456
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal --ignore tests/test_examples.py
 

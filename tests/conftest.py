@@ -71,10 +71,10 @@ def _release_executables():
 
 
 @contextlib.contextmanager
-def _without_llvms_optimiser():
+def _llvms_optimiser(*, on):
     """On a CPU. XLA's own passes all still run."""
     before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
+    jax.config.update("jax_disable_most_optimizations", not on and jax.default_backend() == "cpu")
     yield
     jax.config.update("jax_disable_most_optimizations", before)
 
@@ -82,7 +82,14 @@ def _without_llvms_optimiser():
 @pytest.fixture(scope="module")
 def quick_compiler():
     """For tests of what is traced, not of the machine code. It compiles in a third less time."""
-    with _without_llvms_optimiser():
+    with _llvms_optimiser(on=False):
+        yield
+
+
+@pytest.fixture
+def fast_code():
+    """Undoes `quick_compiler`, for a test that spends longer running than compiling."""
+    with _llvms_optimiser(on=True):
         yield
 
 
@@ -94,6 +101,6 @@ def backend(request, monkeypatch):
     jax.clear_caches()
     # LLVM's x86 optimiser never sees the other back ends in use, and it miscompiles one of the
     # TPU's loops at a length of 5 with 2 channels.
-    with contextlib.nullcontext() if request.param == "cpu" else _without_llvms_optimiser():
+    with contextlib.nullcontext() if request.param == "cpu" else _llvms_optimiser(on=False):
         yield request.param
     jax.clear_caches()

@@ -103,7 +103,9 @@ GRID_POOLS = {
     [(name, side) for name in GRID_POOLS for side in (2, 28)]
     + [("global avg", 64), ("global avg", 512), ("global gem", 500), ("max", 500)],
 )
-def test_correct_pools_pass_and_broken_ones_fail_at_any_size(name, side, dtype):
+def test_correct_pools_pass_and_broken_ones_fail_at_any_size(name, side, dtype, request):
+    if side > 100:
+        request.getfixturevalue("fast_code")
     pool, x = GRID_POOLS[name], uniform((side, side), dtype)
     assert check_gradient(pool, x) is None
     for factors in (1.3, np.resize([2, 0], x.shape)):

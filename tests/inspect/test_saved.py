@@ -64,7 +64,7 @@ def test_the_report_says_where_arrays_come_from():
     assert arguments == {"argument [0]['w']", "argument [1]"}
     made = {e.dtype.name: e.source for e in report.entries if not e.is_argument}
     assert made["float32"] == "block/head/exp"
-    assert made["uint8"].startswith("block/head/window_extremum")
+    assert made["uint8"].startswith("block/head/jaxpool.max_pool/window_extremum")
     total = str(report).splitlines()[-1].split()
     assert total[0] == "total" and total[1].startswith("10,500,000,000,00")
 
