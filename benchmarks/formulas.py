@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
+import jaxpool
+
 Pool = Callable[[jax.Array], jax.Array]
 
 
@@ -42,3 +44,8 @@ def statistics(x: jax.Array, axes: tuple[int, ...], weights: jax.Array | None) -
     mean = weighted_mean(x, axes, weights, keepdims=True)
     variance = weighted_mean((x - mean) ** 2, axes, weights)
     return jnp.stack([mean.squeeze(axes), jnp.sqrt(variance + 1e-5)])
+
+
+def our_statistics(x: jax.Array, axes: tuple[int, ...], weights: jax.Array | None) -> jax.Array:
+    """As one array, like `statistics`."""
+    return jnp.stack(jaxpool.global_stats_pool(x, axes, weights=weights))

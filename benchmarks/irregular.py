@@ -52,11 +52,6 @@ def segment_pooling(bench: Bench) -> Iterator[Row]:
 def weighted_pooling(bench: Bench) -> Iterator[Row]:
     """Weighted and statistics pools against the plain `jnp` expression, forward plus backward"""
 
-    def statistics(
-        x: jax.Array, axes: tuple[int, ...], weights: jax.Array | None = None
-    ) -> jax.Array:
-        return jnp.stack(jaxpool.global_stats_pool(x, axes, weights=weights))
-
     for shape, axes, per_channel in [
         ((32, 300, 1536), (1,), False),
         ((32, 300, 1536), (1,), True),
@@ -72,8 +67,8 @@ def weighted_pooling(bench: Bench) -> Iterator[Row]:
         }
         for kind, pair, given in [
             ("weighted mean", (jaxpool.global_avg_pool, formulas.weighted_mean), (x, weights)),
-            ("statistics", (statistics, formulas.statistics), (x, None)),
-            ("weighted statistics", (statistics, formulas.statistics), (x, weights)),
+            ("statistics", (formulas.our_statistics, formulas.statistics), (x, None)),
+            ("weighted statistics", (formulas.our_statistics, formulas.statistics), (x, weights)),
         ]:
             ours, plain = (
                 forward_and_backward(lambda a, f=f, axes=axes: f(a[0], axes, weights=a[1]), given)

@@ -4,6 +4,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxpool._backends.seam import not_folded
 from jaxpool._pools.average import pool_mean
 from jaxpool._pools.extrema import pool_extrema
 from jaxpool._pools.marks import site
@@ -15,6 +16,12 @@ from jaxpool._windows.window import Window
 
 _weighted_mean = jax.jit(weighted_mean, static_argnames="window")
 _mean_and_std = jax.jit(mean_and_std, static_argnames=("window", "eps"))
+
+
+def _weights(given: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+    weights = arguments.checked_weights(given, shape)
+    # Traced weights are left free to fuse with what makes them.
+    return weights if weights is None or arguments.holds_tracer(given) else not_folded(weights)
 
 
 def _shaped(y: Array, window: Window, keepdims: bool) -> Array:
@@ -54,7 +61,7 @@ def global_avg_pool(
     window = Window.global_(x.shape, axes)
     mask, weights = (
         arguments.checked_mask(mask, x.shape),
-        arguments.checked_weights(weights, x.shape),
+        _weights(weights, x.shape),
     )
     y = pool_mean(window, x, mask) if weights is None else _weighted_mean(window, x, mask, weights)
     return _shaped(y, window, keepdims)
@@ -91,7 +98,7 @@ def global_stats_pool(
         window,
         x,
         arguments.checked_mask(mask, x.shape),
-        arguments.checked_weights(weights, x.shape),
+        _weights(weights, x.shape),
         arguments.small_offset("eps", eps, 1e-5),
     )
     return _shaped(mean, window, keepdims), _shaped(std, window, keepdims)

@@ -37,6 +37,11 @@ def window_sum(window: Window, x: Array) -> Array:
     return _sum(window, x)[0]
 
 
+def is_window_sum(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """A policy for `jax.checkpoint`, which saves the results of `window_sum`."""
+    return primitive is _sum.primitive
+
+
 def window_count(
     window: Window, mask: Array | None, ndim: int, dtype: DTypeLike, *, with_padding: bool = False
 ) -> Array:

@@ -10,7 +10,7 @@ from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal,
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpool import global_avg_pool, global_stats_pool, reference
+from jaxpool import global_avg_pool, global_stats_pool, reference, saved_for_backward
 
 
 def test_a_weighted_mean_and_its_gradients_by_hand():
@@ -131,3 +131,10 @@ def test_first_and_second_derivatives_in_input_and_weights_are_the_finite_differ
     ours = functools.partial(loss, global_stats_pool)
     assert_close(jax.jit(jax.grad(ours))(f32(point)), gradient(point))
     assert_close(jax.jit(jax.hessian(ours))(f32(point)), slope(gradient)(point), atol=1e-5)
+
+
+def test_only_the_arguments_and_a_few_sums_are_saved():
+    x, w = (jax.ShapeDtypeStruct((8, 500, n), "bfloat16") for n in (64, 1))
+    for pool in (global_avg_pool, global_stats_pool):
+        report = saved_for_backward(lambda x, w, pool=pool: pool(x, 1, weights=w), x, w)
+        assert 0 <= report.nbytes - 2 * (x.size + w.size) <= 3 * 4 * 8 * 64
