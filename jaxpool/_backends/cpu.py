@@ -24,7 +24,7 @@ from jaxpool._backends.cpu_borders import (
     sum_of_padded_taps,
     sum_of_padded_terms,
 )
-from jaxpool._backends.cpu_fusion import in_one_loop, in_own_loop
+from jaxpool._backends.cpu_fusion import in_one_loop, in_own_loop, out_of_library_kernel
 from jaxpool._backends.interface import SUM, Backend, Monoid, Term, extreme
 from jaxpool._backends.lookup import LookupLoops
 from jaxpool._backends.portable import GridLoops
@@ -201,6 +201,7 @@ CPU = Backend(
     sums_at_once=lambda window: False,
     isolate=in_own_loop,
     scatter_keeps_nan=True,
+    after_sum_of_products=out_of_library_kernel,
 )
 SHARDED_CPU = dataclasses.replace(
     CPU, loops={**CPU.loops, Grid: ShardedCpuGridLoops}, scatter_keeps_nan=False

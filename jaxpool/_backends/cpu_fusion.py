@@ -1,4 +1,4 @@
-"""Steering which loops XLA makes on a CPU. Nothing here changes a value.
+"""Steering which loops XLA makes on a CPU.
 
 After a JAX upgrade, check these with the benchmark.
 """
@@ -28,6 +28,15 @@ def in_own_loop(fn: Callable[..., Any], *args: Any) -> Any:
         return jax.tree.map(jnp.zeros_like, fn(*args))
 
     return lax.cond(lax.optimization_barrier(True), fn, never, *args)
+
+
+def out_of_library_kernel(total: Array) -> Array:
+    """`total`, through a select, which XLA never puts in the same library kernel as a sum.
+
+    For correctness: in JAX 0.10.2, a kernel that sums a product of two broadcast arrays, as `vmap`
+    makes, and then does any more arithmetic, gives wrong values once its result is large.
+    """
+    return jnp.where(lax.optimization_barrier(True), total, 0)
 
 
 def in_one_loop(value: Array, bits: Array, *, is_padded: bool) -> tuple[Array, Array]:

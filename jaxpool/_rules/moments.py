@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxpool._backends.interface import Backend
 from jaxpool._backends.placement import placed_alike
-from jaxpool._backends.seam import not_folded
+from jaxpool._backends.seam import LinearOperation, not_folded
 from jaxpool._rules.mean import is_window_sum, masked, window_sum
 from jaxpool._windows import dtypes
 from jaxpool._windows.window import Window
@@ -32,6 +33,21 @@ def _quotient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
+@LinearOperation
+def _after_sum(backend: Backend, window: Window, total: Array) -> list[Array]:
+    """The identity, for a sum of products."""
+    return [backend.after_sum_of_products(total)]
+
+
+@LinearOperation
+def _factor(backend: Backend, window: Window, x: Array) -> list[Array]:
+    """The identity, for a factor of those products. Its gradient is another such sum."""
+    return [x]
+
+
+_factor.is_transpose_of(_after_sum)
+
+
 class _Average:
     """Means under one mask and one set of weights; 0 where nothing counts."""
 
@@ -50,8 +66,13 @@ class _Average:
         return masked(x, self._mask)
 
     def of(self, present: Array) -> Array:
-        terms = present if self._weights is None else present * self._weights
-        return jnp.where(self.is_empty, 0, _quotient(window_sum(self._window, terms), self._total))
+        window = self._window
+        if self._weights is None:
+            total = window_sum(window, present)
+        else:
+            (x,), (weights,) = _factor(window, present), _factor(window, self._weights)
+            (total,) = _after_sum(window, window_sum(window, x * weights))
+        return jnp.where(self.is_empty, 0, _quotient(total, self._total))
 
 
 def weighted_mean(window: Window, x: Array, mask: Array | None, weights: Array) -> Array:

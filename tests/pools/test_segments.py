@@ -149,6 +149,12 @@ def test_a_long_segment_has_an_accurate_mean_and_exact_counts():
     assert_equal(grad, jnp.asarray(1e-6, jnp.bfloat16))
 
 
+def test_partial_sums_keep_rows_segments_and_padding_apart():
+    x, ids = tied((2, 10_001, 3)), ids_of((2, 10_001), 4)
+    wanted = [[x[row, ids[row] == i].mean(0, float) for i in range(4)] for row in range(2)]
+    assert_close(segment_avg_pool(np.where(ids[..., None] < 0, np.nan, x), ids, 4, axis=1), wanted)
+
+
 @pytest.mark.parametrize("kind", POOLS)
 def test_vmap_over_the_ids_the_input_or_both(kind):
     (name, options), x, ids = POOLS[kind], tied((3, 2, 6, 2)), ids_of((3, 2, 6), 3)

@@ -138,3 +138,22 @@ def test_only_the_arguments_and_a_few_sums_are_saved():
     for pool in (global_avg_pool, global_stats_pool):
         report = saved_for_backward(lambda x, w, pool=pool: pool(x, 1, weights=w), x, w)
         assert 0 <= report.nbytes - 2 * (x.size + w.size) <= 3 * 4 * 8 * 64
+
+
+@pytest.mark.parametrize(
+    ("heads", "length", "features"), [(300, 40, 300), (300, 300, 40), (40, 300, 300)]
+)
+def test_many_sets_of_weights_over_one_input_are_a_matrix_product(heads, length, features):
+    # JAX 0.10.2 has a CPU kernel that gets such a sum wrong, once its result is this large.
+    x, w = normal((features, length)), np.exp(normal((heads, length), 1))
+    means = jax.vmap(lambda x, w: global_avg_pool(x, 1, weights=w[None]), (None, 0))
+    cotangent, total = weights((heads, features)), w.sum(1, keepdims=True, dtype=float)
+    y = w / total @ x.T
+    grad_w = (cotangent @ x - (cotangent * y).sum(1, keepdims=True)) / total
+    assert_close(jax.jit(means)(x, w), y)
+
+    def loss(x, w):
+        return (means(x, w) * cotangent).sum() + (x**2).sum()
+
+    grads = jax.jit(jax.grad(loss, (0, 1)))(x, w)
+    assert_pairs_close(grads, (cotangent.T @ (w / total) + 2 * x, grad_w), atol=2e-5)
