@@ -17,7 +17,7 @@ from helpers import (
 )
 from jax import lax
 
-import jaxpool.compat.flax as front
+import jaxpool.compat.flax as drop_in
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -47,15 +47,15 @@ CALLS = [
 def test_values_and_gradients_are_flaxs_at_ties_too(name, options, shape, args):
     ours, theirs = (
         value_and_gradient(lambda x, m=module: getattr(m, name)(x, *args, **options), tied(shape))
-        for module in (front, pooling)
+        for module in (drop_in, pooling)
     )
     assert_pairs_close(ours, theirs)
 
 
-@pytest.mark.parametrize("name", front.__all__)
+@pytest.mark.parametrize("name", drop_in.__all__)
 def test_arguments_and_defaults_are_flaxs(name):
     ours, theirs = (
-        inspect.signature(getattr(m, name)).parameters.values() for m in (front, pooling)
+        inspect.signature(getattr(m, name)).parameters.values() for m in (drop_in, pooling)
     )
     assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == [
         (p.name, p.default) for p in theirs
@@ -65,16 +65,16 @@ def test_arguments_and_defaults_are_flaxs(name):
 @pytest.mark.parametrize("args", [((5,),), ((2,), None, ((-1, 0),)), ((2,), None, ((2, 0),))])
 def test_what_flax_empties_crops_or_fills_with_inf_is_refused(args):
     with pytest.raises(ValueError, match=r"window_shape|padding"):
-        front.max_pool(tied((1, 4, 1)), *args)
+        drop_in.max_pool(tied((1, 4, 1)), *args)
 
 
 def test_whole_floats_and_concrete_arrays_serve_as_sizes_under_jit():
     x, padding = tied((2, 9, 3)), jnp.array([[1, 2]])
-    got = jax.jit(lambda x: front.avg_pool(x, (3.0,), (2.0,), padding))(x)
+    got = jax.jit(lambda x: drop_in.avg_pool(x, (3.0,), (2.0,), padding))(x)
     assert_close(got, pooling.avg_pool(x, (3,), (2,), [(1, 2)]))
 
 
-@pytest.mark.parametrize("pool", [front.max_pool, front.min_pool])
+@pytest.mark.parametrize("pool", [drop_in.max_pool, drop_in.min_pool])
 def test_ties_can_be_split(pool):
     x = f32([[5], [5]])
     assert_equal(grad_of_sum(lambda x: pool(x, (2,), ties="split"), x), [[0.5], [0.5]])
@@ -91,7 +91,7 @@ def test_complex_averages_and_their_gradients_are_flaxs(count_include_pad):
         )
         return y, pullback(y * (1 + 2j))[0]
 
-    for ours, theirs in zip(results(front), results(pooling), strict=True):
+    for ours, theirs in zip(results(drop_in), results(pooling), strict=True):
         assert ours.dtype == theirs.dtype
         assert_close(ours, theirs)
 
@@ -112,7 +112,7 @@ def test_complex_averages_and_their_gradients_are_flaxs(count_include_pad):
 )
 def test_the_general_pool_is_flaxs(window, init, reduce_fn, dtype, has_gradient):
     x, results = jnp.asarray(tied((2, 6, 5, 2)), dtype), []
-    for module in (front, pooling):
+    for module in (drop_in, pooling):
         pool = functools.partial(module.pool, init=init, reduce_fn=reduce_fn)
         pool = functools.partial(
             pool, **dict(zip(("window_shape", "strides", "padding"), window, strict=True))
@@ -127,4 +127,4 @@ def test_the_general_pool_is_flaxs(window, init, reduce_fn, dtype, has_gradient)
 )
 def test_the_general_pool_names_a_bad_argument(argument, init, reduce_fn):
     with pytest.raises((TypeError, ValueError), match=f"^{argument} "):
-        front.pool(f32([[2], [3]]), init, reduce_fn, (2,), None, "VALID")
+        drop_in.pool(f32([[2], [3]]), init, reduce_fn, (2,), None, "VALID")

@@ -1,4 +1,4 @@
-"""The torch front against torch, on seeded random arguments, good and bad."""
+"""The torch drop-in against torch, on seeded random arguments, good and bad."""
 
 import inspect
 import os
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal, tied, weights
 
-import jaxpool.compat.torch as front
+import jaxpool.compat.torch as drop_in
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -113,7 +113,7 @@ def agrees(torch, name, x, arguments):
     leaf = torch.tensor(x, requires_grad=True)
 
     def ours(x):
-        y, *indices = jax.tree.leaves(getattr(front, name)(x, **arguments))
+        y, *indices = jax.tree.leaves(getattr(drop_in, name)(x, **arguments))
         return y, indices
 
     try:
@@ -159,8 +159,8 @@ def agrees(torch, name, x, arguments):
 
 def test_every_pooling_function_of_torch_is_here_with_its_arguments(torch):
     functional = torch.nn.functional
-    assert front.__all__ == [n for n in dir(functional) if "pool" in n and n[0] != "_"]
-    for name in front.__all__:
+    assert drop_in.__all__ == [n for n in dir(functional) if "pool" in n and n[0] != "_"]
+    for name in drop_in.__all__:
         theirs = getattr(functional, f"_{name}", getattr(functional, name))
         if inspect.isfunction(theirs):
             ours, theirs = (
@@ -169,7 +169,7 @@ def test_every_pooling_function_of_torch_is_here_with_its_arguments(torch):
                     for p in inspect.signature(fn).parameters.values()
                     if p.name != "key"
                 ]
-                for fn in (getattr(front, name), theirs)
+                for fn in (getattr(drop_in, name), theirs)
             )
             assert ours == theirs
 
@@ -185,7 +185,7 @@ def test_every_pooling_function_of_torch_is_here_with_its_arguments(torch):
 def test_integer_averages_truncate_toward_zero(torch, name, arguments):
     x = np.random.default_rng(0).integers(-99, 99, (2, 6, 6))
     wanted = getattr(torch.nn.functional, name)(torch.tensor(x), **arguments).numpy()
-    assert_close(getattr(front, name)(x, **arguments), wanted)
+    assert_close(getattr(drop_in, name)(x, **arguments), wanted)
 
 
 @pytest.mark.parametrize(
@@ -201,29 +201,31 @@ def test_integer_averages_truncate_toward_zero(torch, name, arguments):
     ],
 )
 def test_lp_follows_torchs_formula_without_its_overflow(x, p, wanted):
-    assert_close(front.lp_pool1d(f32([x]), p, 2, ceil_mode=True)[0], wanted)
+    assert_close(drop_in.lp_pool1d(f32([x]), p, 2, ceil_mode=True)[0], wanted)
 
 
 def test_fractional_pools_take_a_key():
     x = normal((2, 3, 12, 12))
     first, again, other = (
-        front.fractional_max_pool2d(x, 2, output_ratio=0.6, key=jax.random.key(seed))
+        drop_in.fractional_max_pool2d(x, 2, output_ratio=0.6, key=jax.random.key(seed))
         for seed in (0, 0, 1)
     )
     assert first.shape == (2, 3, 7, 7)
     assert (first == again).all() and (first != other).any()
     with pytest.raises(ValueError, match="key or _random_samples"):
-        front.fractional_max_pool2d(x, 2, 7)
+        drop_in.fractional_max_pool2d(x, 2, 7)
 
 
-@pytest.mark.parametrize("name", [name for name in front.__all__ if name.endswith("_with_indices")])
+@pytest.mark.parametrize(
+    "name", [name for name in drop_in.__all__ if name.endswith("_with_indices")]
+)
 def test_the_with_indices_names_always_return_them(torch, name):
     rank = int(name.removesuffix("d_with_indices")[-1])
     x = tied((1, 2, *(6,) * rank))
     extra = [3, None, False, np.full((1, 2, rank), 0.3, np.float32)] if "fractional" in name else []
     tensors = [torch.tensor(a) if isinstance(a, np.ndarray) else a for a in (x, 2, *extra)]
     wanted = getattr(torch.nn.functional, name)(*tensors)
-    assert_pairs_close(getattr(front, name)(x, 2, *extra), [t.numpy() for t in wanted])
+    assert_pairs_close(getattr(drop_in, name)(x, 2, *extra), [t.numpy() for t in wanted])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32"])
@@ -241,21 +243,23 @@ def test_integer_averages_do_not_wrap(torch, arguments, dtype):
     x = rng.integers(info.min, info.max, (3, 200, 200), endpoint=True)
     x[0], x[1] = info.max, info.min
     wanted = torch.nn.functional.avg_pool2d(torch.tensor(x), **arguments).numpy()
-    assert_equal(front.avg_pool2d(x.astype(dtype), **arguments), wanted.astype(dtype), strict=True)
+    assert_equal(
+        drop_in.avg_pool2d(x.astype(dtype), **arguments), wanted.astype(dtype), strict=True
+    )
 
 
 def test_the_average_of_two_large_integers():
-    assert front.avg_pool2d(np.full((1, 1, 2), 2**30, np.int32), (1, 2)).item() == 2**30
+    assert drop_in.avg_pool2d(np.full((1, 1, 2), 2**30, np.int32), (1, 2)).item() == 2**30
 
 
 @pytest.mark.parametrize("p", [1, 2, np.int64(3)])
 def test_powers_of_integers_do_not_wrap(torch, p):
     x = np.array([[1, 2, 46340, 46340, 50000, 3, 10**6, 10**6]])
-    assert_close(front.lp_pool1d(x, p, 2), torch.nn.functional.lp_pool1d(torch.tensor(x), p, 2))
+    assert_close(drop_in.lp_pool1d(x, p, 2), torch.nn.functional.lp_pool1d(torch.tensor(x), p, 2))
 
 
 def test_the_gradient_in_p():
-    grad = jax.grad(lambda p: front.lp_pool1d(f32([[3, 4]]), p, 2).sum())(2.0)
+    grad = jax.grad(lambda p: drop_in.lp_pool1d(f32([[3, 4]]), p, 2).sum())(2.0)
     assert_close(grad, 5 * ((9 * np.log(3) + 16 * np.log(4)) / 50 - np.log(25) / 4))
 
 
@@ -265,16 +269,16 @@ def test_p_may_be_an_array_with_a_gradient(torch, p):
     leaves = [torch.tensor(a, requires_grad=True) for a in (x, p)]
     y = torch.nn.functional.lp_pool1d(*leaves, 2, ceil_mode=True)
     wanted = y, *torch.autograd.grad(y, leaves, torch.tensor(weights(y.shape)))
-    got, pullback = jax.vjp(lambda x, p: front.lp_pool1d(x, p, 2, ceil_mode=True), x, p)
+    got, pullback = jax.vjp(lambda x, p: drop_in.lp_pool1d(x, p, 2, ceil_mode=True), x, p)
     wanted = [t.detach().numpy() for t in wanted]
     assert_pairs_close((got, *pullback(weights(y.shape))), wanted)
-    assert_close(front.lp_pool1d(x, p, 2, ceil_mode=True), wanted[0])
+    assert_close(drop_in.lp_pool1d(x, p, 2, ceil_mode=True), wanted[0])
 
 
 @pytest.mark.parametrize("p", [np.ones(4), np.zeros((2, 1))])
 def test_an_array_of_unusable_exponents_is_refused(p):
     with pytest.raises(ValueError, match=r"^norm_type "):
-        front.lp_pool1d(np.ones((2, 4)), p, 2)
+        drop_in.lp_pool1d(np.ones((2, 4)), p, 2)
 
 
 @pytest.mark.parametrize(
@@ -296,4 +300,4 @@ def test_rarer_arguments_that_torch_takes(torch, name, x, arguments):
 
     wanted = getattr(torch.nn.functional, name)(torch.tensor(x), *arrays_as(torch.tensor))
     concrete = arrays_as(jnp.asarray)
-    assert_close(jax.jit(lambda x: getattr(front, name)(x, *concrete))(x), wanted)
+    assert_close(jax.jit(lambda x: getattr(drop_in, name)(x, *concrete))(x), wanted)
