@@ -1,5 +1,6 @@
 import dataclasses
 import importlib
+import importlib.metadata
 import inspect
 import os
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import jax
 import pytest
 from helpers import EVERY, value_and_gradient
+from packaging.requirements import Requirement
 
 import jaxpool
 
@@ -55,19 +57,40 @@ def test_a_profile_names_a_pool_forward_and_backward(name):
     assert f"/jvp(jaxpool.{kind})/" in text and f"/transpose(jvp(jaxpool.{kind}))/" in text
 
 
-def test_the_wheel_works_outside_the_checkout_without_torch_or_flax_imported(tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+@pytest.fixture(scope="module")
+def unpacked_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    with zipfile.ZipFile(tmp_path / f"jaxpool-{jaxpool.__version__}-py3-none-any.whl") as wheel:
-        assert "jaxpool/py.typed" in wheel.namelist()
-        wheel.extractall(tmp_path / "site")
+    with zipfile.ZipFile(folder / f"jaxpool-{jaxpool.__version__}-py3-none-any.whl") as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+@pytest.mark.parametrize(
+    ("python", "extras"), [("3.11", {"resnet", "test"}), ("3.12", {"resnet"}), ("3.13", {"resnet"})]
+)
+def test_which_extras_install_torch(unpacked_wheel, python, extras):
+    (built,) = importlib.metadata.distributions(path=[str(unpacked_wheel)])
+    markers = [r.marker for r in map(Requirement, built.requires) if r.name == "torch"]
+    assert extras == {
+        extra
+        for extra in ["", *built.metadata.get_all("Provides-Extra")]
+        if any(marker.evaluate({"python_version": python, "extra": extra}) for marker in markers)
+    }
+
+
+def test_the_wheel_works_outside_the_checkout_without_torch_or_flax_imported(
+    unpacked_wheel, tmp_path
+):
+    assert (unpacked_wheel / "jaxpool/py.typed").exists()
     script = """
 import sys, jax, jaxpool, jaxpool.compat.torch, jaxpool.compat.flax
 print(jaxpool.__file__, "torch" in sys.modules, "flax" in sys.modules)
 print(jax.grad(lambda x: jaxpool.max_pool(x, 2, axes=0).sum())(jax.numpy.ones(2)))
 """
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    environment = os.environ | {"PYTHONPATH": str(unpacked_wheel)}
     output = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
     )
-    assert output == f"{tmp_path}/site/jaxpool/__init__.py False False\n[0.5 0.5]\n"
+    assert output == f"{unpacked_wheel}/jaxpool/__init__.py False False\n[0.5 0.5]\n"
