@@ -135,7 +135,7 @@ def check_against_reference(name, case, data):
         return pool(x), *value_and_gradient(pool, x)
 
     wanted = y, y, loops.grad(weights(y.shape), x, **options)
-    run = results if data.draw(st.booleans(), "eager") else jax.jit(results)
+    run = results if data.draw(st.booleans(), label="eager") else jax.jit(results)
     assert_pairs_close(run(x), wanted, **tolerance)
 
 
