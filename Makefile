@@ -34,6 +34,7 @@ accelerators: $(VENV)-accelerators/.installed
 $(VENV)-accelerators/.installed: benchmarks/accelerators.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -r $<
+	$(@D)/bin/python -m pip install -q -r $< "jax[tpu]" || echo "Going on without libtpu."
 	touch $@
 
 $(BIN)/python:

@@ -1,12 +1,13 @@
 """Count the bytes that pooling moves on an H100 and a TPU v5e, and fail past the limits."""
 
 # isort: off
-from benchmarks.compiled_cost import TARGETS, compile_both, cost, device
+from benchmarks.compiled_cost import TARGETS, compile_both, cost, device, trace_both
 
 # isort: on
 import argparse
 import concurrent.futures
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 from flax import linen
 
 import jaxpool
-from benchmarks import formulas
+from benchmarks import counted, formulas
 from benchmarks.formulas import Pool, bound
 from benchmarks.report import Row, size_name, table
 from tests.helpers import EVERY
@@ -124,19 +125,22 @@ class _Stem(linen.Module):
         return linen.Conv(64, (3, 3), use_bias=False, dtype=x.dtype)(x)
 
 
+def _calls(case: Case, dtype: str) -> Iterator[tuple[Any, ...]]:
+    """A function and its arguments for each of our pools, and last for the peer."""
+    x = jax.ShapeDtypeStruct(case.shape, dtype)
+    for pool in (*case.ours, case.peer):
+        if case.is_stem:
+            stem = _Stem(pool)
+            params = jax.eval_shape(stem.init, jax.random.key(0), x)
+            yield lambda params, x, f=stem.apply: f(params, jax.lax.stop_gradient(x)), params, x
+        else:
+            yield pool, x
+
+
 def measure(target: str, case: Case, dtype: str) -> Row:
     x = jax.ShapeDtypeStruct(case.shape, dtype)
-
-    def count(pool: Pool) -> Any:
-        if not case.is_stem:
-            return cost(target, pool, x)
-        stem = _Stem(pool)
-        params = jax.eval_shape(stem.init, jax.random.key(0), x)
-        return cost(
-            target, lambda params, x: stem.apply(params, jax.lax.stop_gradient(x)), params, x
-        )
-
-    ours, peer = max(map(count, case.ours)), count(case.peer)
+    *each_rule, peer = (cost(target, *call) for call in _calls(case, dtype))
+    ours = max(each_rule)
     floor = 2 * (x.size + jax.eval_shape(case.peer, x).size) * x.dtype.itemsize
     limit = case.limits[TARGETS.index(target)]
     reached = ours.moved / (floor if limit.of == "floor" else peer.moved)
@@ -152,6 +156,26 @@ def measure(target: str, case: Case, dtype: str) -> Row:
     }
 
 
+def tpu_fingerprints(chosen: list[tuple[Case, str]]) -> dict[str, str]:
+    return {
+        f"{case.name}, {dtype}": counted.fingerprint(
+            (trace_both(*call) for call in _calls(case, dtype)), case.limits[TARGETS.index("v5e")]
+        )
+        for case, dtype in chosen
+    }
+
+
+def check_against_the_last_count(chosen: list[tuple[Case, str]]) -> None:
+    print("\n### v5e\n\nlibtpu is not installed, so NOTHING WAS COMPILED for the TPU.", flush=True)
+    if changed := counted.not_counted(tpu_fingerprints(chosen)):
+        sys.exit(
+            "These cases have changed since they were last counted for the TPU. Run make "
+            f"accelerators where libtpu can be installed, and commit {counted.RECORD.name}.\n"
+            + "\n".join(changed)
+        )
+    print(f"All {len(chosen)} cases are the very programs that were last counted within limits.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.accelerators", description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
@@ -165,6 +189,9 @@ def main() -> None:
     exceeded = 0
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
         for target in args.targets:
+            if target == "v5e" and importlib.util.find_spec("libtpu") is None:
+                check_against_the_last_count(chosen)
+                continue
             device(target)
             rows = list(threads.map(functools.partial(measure, target), *zip(*chosen, strict=True)))
             print(f"\n### {target}\n\n{table(rows)}", flush=True)
@@ -174,6 +201,8 @@ def main() -> None:
                 compile_pool = functools.partial(compile_both, target)
                 compiled = list(threads.map(compile_pool, EVERY.values(), [x] * len(EVERY)))
                 print(f"\n{len(compiled)} uses of every pool compile, with their gradients.")
+                if target == "v5e" and not exceeded:
+                    counted.write(tpu_fingerprints(chosen))
     if exceeded:
         sys.exit(f"{exceeded} limits were exceeded.")
 

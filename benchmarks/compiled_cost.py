@@ -60,7 +60,7 @@ def device(target: str) -> Any:
     return found.devices[0]
 
 
-def compile_both(target: str, fn: Callable[..., Any], *args: Any) -> Any:
+def trace_both(fn: Callable[..., Any], *args: Any, sharding: Any = None) -> Any:
     """Forward and backward, with a barrier between them, as the rest of a network would be."""
 
     def both(grad: jax.Array, *args: Any) -> Any:
@@ -68,12 +68,16 @@ def compile_both(target: str, fn: Callable[..., Any], *args: Any) -> Any:
         y, pullback, grad = jax.lax.optimization_barrier((y, pullback, grad))
         return y, pullback(grad)
 
-    sharding = jax.sharding.SingleDeviceSharding(device(target))
     placed = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding),
         (jax.eval_shape(fn, *args), *args),
     )
-    return jax.jit(both).lower(*placed).compile()
+    return jax.jit(both).trace(*placed)
+
+
+def compile_both(target: str, fn: Callable[..., Any], *args: Any) -> Any:
+    sharding = jax.sharding.SingleDeviceSharding(device(target))
+    return trace_both(fn, *args, sharding=sharding).lower().compile()
 
 
 def cost(target: str, fn: Callable[..., Any], *args: Any) -> Cost:
