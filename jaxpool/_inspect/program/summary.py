@@ -98,7 +98,8 @@ def _numbers(grad_input: Array, grad_output: Any, taken: Array, tie_share: Array
     # A pair is stacked.
     grad_output = jnp.asarray(grad_output)
     own_axes = tuple(range(taken.ndim, grad_input.ndim))
-    zero_shares = (grad_input == 0).mean(own_axes, np.float32)
+    # The mean over an empty batch is NaN, which in a log would look like a fault.
+    zero_shares = jnp.nan_to_num((grad_input == 0).mean(own_axes, np.float32))
     return (
         _norm(grad_input),
         _norm(grad_output),

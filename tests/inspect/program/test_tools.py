@@ -341,3 +341,11 @@ def test_a_site_with_two_results_shows_and_hooks_both():
 def test_ties_are_counted_among_segments_and_copies(pool, wanted):
     summary = gradient_report(lambda x: pool(x).sum(), f32([5, 1, 5, 7])).summary()
     assert_close(summary.rows[0].tie_share, wanted)
+
+
+def test_the_summary_of_an_empty_batch_is_zeros():
+    def loss(x):
+        return jaxpool.max_pool(jax.nn.relu(x), (2,)).sum()
+
+    _, pool = jaxpool.gradient_report(loss, jnp.ones((0, 4, 1))).summary().rows
+    assert (pool.grad_input_norm, pool.zero_share, pool.non_finite, pool.tie_share) == (0, 0, 0, 0)
