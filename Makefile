@@ -31,10 +31,11 @@ benchmark: $(VENV)/.test
 accelerators: $(VENV)-accelerators/.installed
 	$(VENV)-accelerators/bin/python -m benchmarks.accelerators
 
+# The extra is pinned too: where libtpu cannot be had, pip would otherwise try every older JAX.
 $(VENV)-accelerators/.installed: benchmarks/accelerators.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -r $<
-	$(@D)/bin/python -m pip install -q -r $< "jax[tpu]" || echo "Going on without libtpu."
+	$(@D)/bin/python -m pip install -q "$$(sed -n 's/^jax==/jax[tpu]==/p' $<)" || echo "Going on without libtpu."
 	touch $@
 
 $(BIN)/python:
