@@ -1,5 +1,6 @@
 """What an earlier release stored still loads, and gives the outputs that it gave then."""
 
+import functools
 import pickle
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx, serialization
+from flax import linen, nnx, serialization
 from helpers import assert_close, assert_pairs_close, grad_of_sum
+from stored import write_wrapped
 from stored.write import ARGUMENTS, LEARNED, LinenModel, X, nnx_model, output
 from stored.write_tools import IDS
+from tiers import slow
 
 import jaxpool
 from jaxpool import reference
@@ -95,3 +98,40 @@ def test_pickles_of_the_newer_layers_load(tools, api):
     for name, (layer, *args) in tools[api].items():
         assert_close(layer(*args) if api == "nnx" else layer.apply({}, *args), wanted[name])
     assert_close(tools["torch layer"](X), reference.avg_pool(X, 2, axes=(-2, -1)))
+
+
+def format_3(name):
+    return pickle.loads((STORED.with_name("format_3") / f"{name}.pickle").read_bytes())
+
+
+def assert_is_wrapped_as_stored(way, model):
+    """Site 1 is still the pool: it splits its ties, has its gradient tripled, or both."""
+    call = functools.partial(model.apply, {}) if isinstance(model, linen.Module) else model
+    x, y = write_wrapped.X.ravel(), np.tanh(write_wrapped.X.ravel() / 2)
+    assert_close(call(write_wrapped.X).ravel(), y[::2])
+    if way != "plain":
+        shares = {"swap": [0.5] * 4, "rewrite": [3, 0, 3, 0], "both": [1.5] * 4}[way]
+        assert_close(grad_of_sum(call, x.reshape(1, 4, 1)).ravel(), shares * (1 - y**2) / 2)
+
+
+@pytest.mark.parametrize("kind", [*write_wrapped.models(), pytest.param("keras", marks=slow)])
+def test_pickles_of_wrapped_models_keep_their_sites(kind, request):
+    if kind == "keras":
+        request.getfixturevalue("keras")
+    for way, model in format_3(kind).items():
+        assert_is_wrapped_as_stored(way, model)
+        assert_is_wrapped_as_stored(way, pickle.loads(pickle.dumps(model)))
+
+
+def test_pickled_findings_and_other_results_keep_their_values():
+    stored = format_3("results")
+    assert stored["report"].findings() == [stored["finding"]]
+    assert (stored["finding"].kind, stored["finding"].site.kind) == ("dead", "relu")
+    assert "1 of 2 features" in str(stored["report"])
+    assert stored["summary"].rows[0].dead_share == 0.5
+    assert stored["saved"].entries[0].line.startswith("write_wrapped.py:")
+    assert stored["comparison"].first_difference.layer == "stem"
+    assert_close(stored["layer gradients"][()][0].grad_input.ravel(), [0.5] * 4)
+    assert_close(grad_of_sum(stored["hooked layer"], write_wrapped.X).ravel(), [1.5] * 4)
+    assert_is_wrapped_as_stored("both", nnx.merge(*stored["nnx graph"]))
+    assert all(value is getattr(jaxpool, name) for name, value in stored["functions"].items())
