@@ -4,16 +4,7 @@ Layers are in `jaxpool.nnx` and `jaxpool.linen`, drop-ins in `jaxpool.compat`, a
 NumPy loops in `jaxpool.reference`.
 """
 
-from jaxpool import reference
-from jaxpool._inspect.gradcheck.check import check_gradient
-from jaxpool._inspect.hooks import backward_hook
-from jaxpool._inspect.plain import as_plain_jax
-from jaxpool._inspect.ports.compare import Comparison, compare_with_torch
-from jaxpool._inspect.program.report import GradientReport, gradient_report
-from jaxpool._inspect.program.rewrite import rewrite_gradients
-from jaxpool._inspect.program.sites import Site, find_sites
-from jaxpool._inspect.program.swap import swap_pools
-from jaxpool._inspect.saved import saved_for_backward
+from jaxpool import _stored, reference  # noqa: F401
 from jaxpool._pools.adaptive import (
     adaptive_avg_pool,
     adaptive_max_pool,
@@ -39,6 +30,16 @@ from jaxpool._pools.segments import (
 )
 from jaxpool._pools.smooth import gem_pool, logsumexp_pool, lp_pool
 from jaxpool._pools.unpool import max_unpool
+from jaxpool._sites.search import Site
+from jaxpool._tools.find import find_sites
+from jaxpool._tools.gradcheck.check import check_gradient
+from jaxpool._tools.hook import backward_hook
+from jaxpool._tools.plain import as_plain_jax
+from jaxpool._tools.ports.compare import Comparison, compare_with_torch
+from jaxpool._tools.report.report import GradientReport, gradient_report
+from jaxpool._tools.rewrite import rewrite_gradients
+from jaxpool._tools.saved import saved_for_backward
+from jaxpool._tools.swap import swap_pools
 
 __version__ = "0.3.0"
 

@@ -15,9 +15,6 @@ from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.checks import Ints, OutputShape, Padding, Ties
-from jaxpool._inspect import linen_models
-from jaxpool._inspect.hooks import Hook
-from jaxpool._inspect.models import LayerGradients, Path, SelectLayer
 from jaxpool._layers.base import OfFunction, apply, initial_p
 from jaxpool._pools import (
     adaptive,
@@ -33,6 +30,9 @@ from jaxpool._pools import (
     unpool,
 )
 from jaxpool._pools.custom import Reducer
+from jaxpool._sites.hooks import Hook
+from jaxpool._tools.layers import linen as linen_models
+from jaxpool._tools.layers.gradients import LayerGradients, Path, SelectLayer
 from jaxpool._windows.borders import PadMode
 
 __all__ = [

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiler")
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "CONTRIBUTING.md"]
 MODULES = [info.name for info in pkgutil.walk_packages(jaxpool.__path__, "jaxpool.")]
-NEEDS_TORCH = "jaxpool._inspect.ports.compare"
+NEEDS_TORCH = "jaxpool._tools.ports.compare"
 
 
 def blocks(page):

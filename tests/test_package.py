@@ -52,9 +52,8 @@ def test_public_names_and_signatures_are_as_released():
 
 LAYOUT = [
     ["__init__.py", "nnx.py", "linen.py", "compat"],
-    *([part] for part in ["_layers", "_inspect", "_pools", "_rules", "_primitive", "_backends"]),
-    ["_windows"],
-    ["_arguments"],
+    *([part] for part in ["_layers", "_tools", "_sites", "_hosts", "_pools", "_rules"]),
+    *([part] for part in ["_primitive", "_backends", "_windows", "_arguments", "_stored.py"]),
 ]
 
 

@@ -1,1 +1,0 @@
-"""Finding, swapping, rewriting and reporting on the pools and activations of a traced program."""

@@ -1,0 +1,1 @@
+"""Gradients and hooks at the layers of a Flax model."""

@@ -1,0 +1,1 @@
+"""The values and gradients at a model's sites, and what is wrong with them."""

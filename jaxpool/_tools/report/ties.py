@@ -1,0 +1,39 @@
+"""How many windows of a max or min pool have several winners."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpool._hosts import jaxprs
+from jaxpool._primitive.operation import operation_of
+from jaxpool._rules.max import window_ties
+from jaxpool._sites.search import Found
+from jaxpool._tools.swap import foreign_window
+from jaxpool._windows.window import Window
+
+
+def can_count_ties(found: Found) -> bool:
+    is_extremum = "max_pool" in found.site.kind or "min_pool" in found.site.kind
+    return is_extremum and (found.site.is_jaxpool or foreign_window(found) is not None)
+
+
+def tie_share(found: Found, operands: list[Any]) -> Array:
+    operands = lax.stop_gradient(operands)
+    if arguments := foreign_window(found):
+        window = Window.parse(found.site.input_shape, **arguments)
+        flags = window_ties(window, operands[0], None, largest=found.site.kind == "max_pool")
+    else:
+        flags = _with_flags_for_extrema(0, found.eqn, operands)[0]
+    return jnp.sum(flags, dtype=np.float32) / max(flags.size, 1)
+
+
+def _with_flags_for_extrema(place: int, eqn: Any, operands: list[Any]) -> list[Any]:
+    """All that a pool does after finding its extrema is to move them, and so it moves the flags."""
+    if jaxprs.only_calls(eqn):
+        return jaxprs.run(jaxprs.bodies(eqn)[0], operands, _with_flags_for_extrema)
+    results = jaxprs.bind(eqn, operands)
+    operation = operation_of(eqn.primitive)
+    flags = None if operation is None else operation.ties(operands, **eqn.params)
+    return results if flags is None else [flags.astype(results[0].dtype), *results[1:]]

@@ -1,0 +1,194 @@
+"""A report of the arrays that a function keeps for its backward pass."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from jaxpool._arguments.callables import check_callable
+from jaxpool._hosts import jaxprs, tracebacks
+from jaxpool._hosts.jaxprs import Equation, Program
+from jaxpool._hosts.state import changing_nothing
+from jaxpool._tools import tables
+
+_MOST_ENTRIES_PRINTED = 23
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedArray:
+    """One array that is kept for the backward pass.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its dtype.
+        nbytes: Its size in bytes.
+        source: The operation and the line that made it, or which argument it is.
+        is_argument: Whether it is an argument, which the caller holds anyway.
+        line: `"file:line"` of the user's code that made it; or `"arguments"`, `"closed over"` or
+            `"constant"`.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    nbytes: int
+    source: str
+    is_argument: bool
+    line: str = ""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SavedReport:
+    """What `saved_for_backward` returns. It prints as a table; a long one, by source line.
+
+    Attributes:
+        entries: The arrays that are kept.
+    """
+
+    entries: tuple[SavedArray, ...]
+
+    @property
+    def nbytes(self) -> int:
+        """Their total size in bytes."""
+        return sum(entry.nbytes for entry in self.entries)
+
+    def table(self) -> str:
+        """Every entry, the largest first, and their total."""
+        rows = [("shape", "dtype", "bytes", "source")]
+        entries = sorted(self.entries, key=lambda entry: -entry.nbytes)
+        rows += [(str(e.shape), str(e.dtype), f"{e.nbytes:,}", e.source) for e in entries]
+        rows += [("total", "", f"{self.nbytes:,}", "")]
+        return tables.as_text(rows, "<<><")
+
+    def __repr__(self) -> str:
+        if len(self.entries) <= _MOST_ENTRIES_PRINTED:
+            return self.table()
+        by_line: dict[str, list[int]] = {}
+        for entry in self.entries:
+            by_line.setdefault(entry.line or entry.source, []).append(entry.nbytes)
+        ranked = sorted(by_line.items(), key=lambda pair: -sum(pair[1]))
+        groups = [(os.path.basename(line), sizes) for line, sizes in ranked[:10]]
+        if rest := [size for _, sizes in ranked[10:] for size in sizes]:
+            groups.append((f"{len(ranked) - 10} other lines", rest))
+        groups.append(("total", [entry.nbytes for entry in self.entries]))
+        rows = [("source", "arrays", "bytes", "share")] + [
+            (name, str(len(sizes)), f"{sum(sizes):,}", f"{sum(sizes) / (self.nbytes or 1):.0%}")
+            for name, sizes in groups
+        ]
+        return tables.as_text(rows, "<>>>") + "\n.table() and .entries list every array."
+
+
+class _Origin(NamedTuple):
+    """An array that has to be stored, and the equations that made it, from the inside out."""
+
+    var: Any
+    eqns: tuple[Equation, ...] = ()
+    is_constant: bool = False
+
+
+def _origins(
+    program: Program, operands: list[_Origin], around: tuple[Equation, ...]
+) -> list[_Origin]:
+    """Of a program's results. Under `jit`, a broadcast is made again from its operand."""
+    jaxpr = jaxprs.jaxpr_of(program)
+    known = {var: _Origin(var, around) for var in jaxpr.constvars}
+    known |= zip(jaxpr.invars, operands, strict=True)
+
+    def origin(var: Any) -> _Origin:
+        return _Origin(var, around, True) if isinstance(var, Literal) else known[var]
+
+    for eqn in jaxpr.eqns:
+        given, chain = list(map(origin, eqn.invars)), (eqn, *around)
+        is_moved = eqn.primitive.name in jaxprs.KEEPING_CONSTANT
+        if jaxprs.jit_name(eqn):
+            results = _origins(jaxprs.bodies(eqn)[0], given, chain)
+        elif is_moved and given[0].is_constant:
+            results = [_Origin(eqn.outvars[0], chain, True)]
+        elif is_moved and eqn.outvars[0].aval.size > given[0].var.aval.size:
+            results = given[:1]
+        else:
+            results = [_Origin(var, chain) for var in eqn.outvars]
+        known |= zip(eqn.outvars, results, strict=True)
+    return list(map(origin, jaxpr.outvars))
+
+
+def _operation(origin: _Origin) -> str:
+    names = (
+        name
+        for eqn in reversed(origin.eqns)
+        for name in (jaxprs.scopes(eqn), jaxprs.jit_name(eqn) or eqn.primitive.name)
+    )
+    is_made = origin.eqns and origin.var in origin.eqns[0].outvars
+    return "/".join(filter(None, [*names, "" if is_made else "constant"]))
+
+
+def _entry(origin: _Origin, argument: str | None, caller: Any) -> SavedArray:
+    aval, chain_of_calls = origin.var.aval, [eqn.source_info.traceback for eqn in origin.eqns]
+    if argument is not None:
+        source, line = f"argument {argument}", "arguments"
+    elif not origin.eqns:
+        source = line = "constant" if origin.is_constant else "closed over"
+    else:
+        source, line = _operation(origin), tracebacks.line_among(chain_of_calls, caller)
+        if outermost := tracebacks.line_in_trace(chain_of_calls[-1]):
+            source += f" at {os.path.basename(outermost)}"
+    nbytes = math.prod(aval.shape) * aval.dtype.itemsize
+    return SavedArray(aval.shape, aval.dtype, nbytes, source, argument is not None, line)
+
+
+def saved_for_backward(fn: Callable[..., Any], *args: Any) -> SavedReport:
+    """List the arrays that `jax.vjp(fn, *args)` keeps for the backward pass, computing nothing.
+
+    This is what JAX hands from the forward pass to the backward one, less what `jit` never
+    stores: a broadcast counts as its operand, and a broadcast constant as nothing. When both passes
+    are compiled together, XLA may recompute more of it.
+
+    Args:
+        fn: Any function that can be traced.
+        args: Arrays, `jax.ShapeDtypeStruct`s, or pytrees of them, such as parameters. Every float
+            is differentiated; other Python values are passed as they are.
+
+    Returns:
+        A report that prints as a table. `.nbytes` is the total of its `.entries`.
+
+    Examples:
+        >>> x = jax.ShapeDtypeStruct((64, 224, 224, 20), "float32")
+        >>> report = saved_for_backward(lambda x: max_pool(x, (2, 2)), x)
+        >>> largest = max(report.entries, key=lambda entry: entry.nbytes)
+        >>> largest.shape, largest.dtype.name
+        ((64, 112, 112, 20), 'uint8')
+    """
+    check_callable(fn=fn)
+    paths, structure = jax.tree.flatten_with_path(args)
+    leaves = [leaf for _, leaf in paths]
+    kinds = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | float
+    traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)]
+
+    def call(*arrays: Any) -> Any:
+        given = dict(zip(traced, arrays, strict=True))
+        return fn(
+            *jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        )
+
+    guarded = changing_nothing(call)
+
+    def residuals(*arrays: Any) -> list[Any]:
+        return jax.tree.leaves(jax.vjp(guarded, *arrays)[1])
+
+    program = jax.make_jaxpr(residuals)(*(leaves[i] for i in traced))
+    variables, caller = program.jaxpr.invars, source_info_util.current().traceback
+    names = {
+        id(v): jax.tree_util.keystr(paths[i][0]) for v, i in zip(variables, traced, strict=True)
+    }
+    # One jitted function may be called twice.
+    stored = {
+        (id(origin.var), *map(id, origin.eqns)): origin
+        for origin in _origins(program, list(map(_Origin, variables)), ())
+        if not (origin.is_constant and origin.var.aval.size > 1)
+    }
+    return SavedReport(tuple(_entry(o, names.get(id(o.var)), caller) for o in stored.values()))
