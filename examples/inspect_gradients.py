@@ -38,7 +38,7 @@ def diagnose(model: Net) -> jaxpool.GradientReport:
         return jax.tree.map(lambda w, grad: w - 0.02 * grad, variables, jax.grad(loss)(variables))
 
     variables = model.init(jax.random.key(1), points)
-    report = jaxpool.gradient_report(loss, variables, kinds="all")
+    report = jaxpool.gradient_report(loss, variables)
     for _ in range(300):
         variables = step(variables)
     print(f"{model.activation}: loss {report.loss:.3f} before and {loss(variables):.3f} after")

@@ -4,7 +4,7 @@ Layers are in `jaxpool.nnx` and `jaxpool.linen`, drop-ins in `jaxpool.compat`, a
 NumPy loops in `jaxpool.reference`.
 """
 
-from jaxpool import _stored, reference  # noqa: F401
+from jaxpool import _stored, reference
 from jaxpool._pools.adaptive import (
     adaptive_avg_pool,
     adaptive_max_pool,
@@ -41,7 +41,7 @@ from jaxpool._tools.rewrite import rewrite_gradients
 from jaxpool._tools.saved import saved_for_backward
 from jaxpool._tools.swap import swap_pools
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Comparison",
@@ -81,3 +81,7 @@ __all__ = [
     "segment_max_pool_with_indices",
     "swap_pools",
 ]
+
+# A pickle names a function or a class by its `__module__`, and a private one may move.
+for _name in set(__all__) - {"reference"}:
+    _stored.stored(globals()[_name], __name__)

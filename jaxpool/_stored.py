@@ -1,44 +1,129 @@
-"""The names that older pickles hold."""
+"""The names that pickles hold, and what it takes to load those of earlier versions.
 
-import pkgutil
+A pickle names a class or a function by its module. So that private code can move, whatever is
+pickled goes by a public path, or by `jaxpool._stored.<name>`.
+"""
+
+import functools
+import importlib
 import sys
 import types
+from typing import Any, TypeVar
 
-_MOVED = {
-    "": "_tools",
-    ".compare": "_tools.ports.compare",
-    ".gradcheck": "_tools.gradcheck",
-    ".gradcheck.check": "_tools.gradcheck.check",
-    ".hooks": "_tools.hook",
-    ".models": "_tools.layers.gradients",
-    ".nnx_models": "_tools.layers.nnx",
-    ".plain": "_tools.plain",
-    ".ports": "_tools.ports",
-    ".ports.compare": "_tools.ports.compare",
-    ".ports.matching": "_tools.ports.matching",
-    ".program": "_tools",
-    ".program.findings": "_tools.report.findings",
-    ".program.nnx_twin": "_hosts.nnx",
-    ".program.report": "_tools.report.report",
-    ".program.rewrite": "_tools.rewrite",
-    ".program.sites": "_tools.find",
-    ".program.summary": "_tools.report.summary",
-    ".program.swap": "_tools.swap",
-    ".program.wrapping": "_sites.wrapping",
-    ".saved": "_tools.saved",
+Stored = TypeVar("Stored")
+
+# What pickles call `jaxpool._stored.<name>`, and the module where that is defined today.
+_HOMES = {
+    "call_plainly": "_tools.plain",
+    "equinox_twin_class": "_hosts.equinox",
+    "Finding": "_tools.report.findings",
+    "FirstDifference": "_tools.ports.matching",
+    "GradientSummary": "_tools.report.summary",
+    "hookable_class": "_tools.layers.nnx",
+    "LayerGradients": "_tools.layers.gradients",
+    "LayerHook": "_tools.layers.nnx",
+    "nnx_twin_class": "_hosts.nnx",
+    "Rewriter": "_tools.rewrite",
+    "Row": "_tools.report.summary",
+    "SavedArray": "_tools.saved",
+    "SavedReport": "_tools.saved",
+    "SummaryRow": "_tools.report.summary",
+    "Swapper": "_tools.swap",
+    "wrapped": "_sites.wrapping",
 }
 
 
-def _forwarding(name: str, home: str) -> types.ModuleType:
-    def find(attribute: str) -> object:
-        if attribute.startswith("__"):
-            raise AttributeError(attribute)
-        return pkgutil.resolve_name(f"jaxpool.{home}:{attribute}")
-
-    module = types.ModuleType(name)
-    vars(module).update(__getattr__=find, __path__=[])
-    return module
+# The fields that a class has gained since it was first pickled, with the value for older pickles.
+_ADDED_FIELDS: dict[str, dict[str, Any]] = {
+    "GradientReport": {"unreached": ()},
+    "Row": {"loops": ()},
+    "SavedArray": {"line": ""},
+    "SummaryRow": {"dead_share": None, "non_finite_values": None},
+}
 
 
-for _old, _new in _MOVED.items():
-    sys.modules[f"jaxpool._inspect{_old}"] = _forwarding(f"jaxpool._inspect{_old}", _new)
+def stored(definition: Stored, module: str = __name__) -> Stored:
+    """Make pickles name a class or a function as one of `module`. `_HOMES` lists this one's."""
+    named: Any = definition
+    named.__module__ = module
+    if added := _ADDED_FIELDS.get(named.__name__):
+        named.__setstate__ = lambda self, state: self.__dict__.update(added | state)
+    return definition
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxpool.{_HOMES[name]}"), name)
+
+
+def _today(name: str) -> Any:
+    return __getattr__(name) if name in _HOMES else getattr(sys.modules["jaxpool"], name)
+
+
+def _kinds_before_0_4() -> frozenset[str]:
+    """The default kinds, among which the sites of a stored wrapper are numbered."""
+    default = importlib.import_module("jaxpool._sites.kinds").parse_kinds(None)
+    return default - {"gelu", "sigmoid", "tanh"}
+
+
+def _swapper_of_0_3(ties: Any, select: Any, allow_empty: bool) -> Any:
+    return _today("Swapper")(ties, select, allow_empty, _kinds_before_0_4())
+
+
+def _call_with_hooks_of_0_2(hook_for: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _today("Rewriter")(hook_for, _kinds_before_0_4(), False)(*args, **kwargs)
+
+
+# By module and name in versions 0.2 and 0.3: today's name, or what stands in for it.
+_OLDER_NAMES: dict[str, dict[str, Any]] = {
+    "check": {"check_gradient": "check_gradient"},
+    "compare": {"Comparison": "Comparison", "compare_with_torch": "compare_with_torch"},
+    "gradcheck": {},
+    "gradcheck.check": {"check_gradient": "check_gradient"},
+    "hooks": {"backward_hook": "backward_hook"},
+    "models": {"LayerGradients": "LayerGradients"},
+    "nnx_models": {"_Hooked": "LayerHook", "_wrappable": "hookable_class"},
+    "plain": {"_call_plainly": "call_plainly", "as_plain_jax": "as_plain_jax"},
+    "ports": {},
+    "ports.compare": {"Comparison": "Comparison", "compare_with_torch": "compare_with_torch"},
+    "ports.matching": {"FirstDifference": "FirstDifference"},
+    "program": {},
+    "program.findings": {"Finding": "Finding"},
+    "program.nnx_twin": {"_twin_class": "nnx_twin_class"},
+    "program.report": {
+        "GradientReport": "GradientReport",
+        "gradient_report": "gradient_report",
+    },
+    "program.rewrite": {
+        "_call_with_hooks": _call_with_hooks_of_0_2,
+        "_Rewriter": "Rewriter",
+        "rewrite_gradients": "rewrite_gradients",
+    },
+    "program.sites": {"Site": "Site", "find_sites": "find_sites"},
+    "program.summary": {
+        "GradientSummary": "GradientSummary",
+        "Row": "Row",
+        "SummaryRow": "SummaryRow",
+    },
+    "program.swap": {"_Swapper": _swapper_of_0_3, "swap_pools": "swap_pools"},
+    "program.wrapping": {"_linen_module": "wrapped", "wrapped": "wrapped"},
+    "saved": {
+        "SavedArray": "SavedArray",
+        "SavedReport": "SavedReport",
+        "saved_for_backward": "saved_for_backward",
+    },
+}
+
+
+def _older_attribute(names: dict[str, Any], name: str) -> Any:
+    if name not in names:
+        raise AttributeError(name)
+    return _today(names[name]) if isinstance(names[name], str) else names[name]
+
+
+# Pickle imports a module before it looks for a name there, and so first `jaxpool`, and this file.
+for _suffix, _names in {"": {}, **_OLDER_NAMES}.items():
+    _module = types.ModuleType(f"jaxpool._inspect.{_suffix}".rstrip("."))
+    vars(_module).update(__getattr__=functools.partial(_older_attribute, _names), __path__=[])
+    sys.modules[_module.__name__] = _module

@@ -79,6 +79,11 @@ def hatchling():
 
 
 @pytest.fixture(scope="session")
+def haiku():
+    return _installed("haiku")
+
+
+@pytest.fixture(scope="session")
 def mlxtend():
     return _installed("mlxtend")
 

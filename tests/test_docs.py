@@ -1,5 +1,6 @@
 """Every code block in the README, the manual and the docstrings runs."""
 
+import ast
 import doctest
 import importlib
 import pkgutil
@@ -69,10 +70,15 @@ def run_doctests(tests):
 
 
 def docstrings(module):
+    """A public function's `__module__` is `jaxpool`, so doctest would not find it where it is."""
     names = {name: getattr(jaxpool, name) for name in jaxpool.__all__}
     names |= {"jax": jax, "jnp": jax.numpy, "jaxpool": jaxpool, "nnx": nnx}
-    tests = doctest.DocTestFinder().find(importlib.import_module(module), globs=names)
-    source = Path(sys.modules[module].__file__).read_text()
+    file = importlib.import_module(module).__file__
+    source = Path(file).read_text()
+    kinds = ast.Module | ast.ClassDef | ast.FunctionDef
+    texts = (ast.get_docstring(n) for n in ast.walk(ast.parse(source)) if isinstance(n, kinds))
+    parser = doctest.DocTestParser()
+    tests = [parser.get_doctest(text, names, module, file, 0) for text in texts if text]
     assert sum(len(test.examples) for test in tests) == source.count(">>> ")
     return tests
 

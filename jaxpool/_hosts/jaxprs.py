@@ -5,7 +5,8 @@ A *program* is a jaxpr, with or without its constants. A *body* is a program ins
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,18 +21,15 @@ from jaxpool._pools.marks import MARK
 
 Program = Any
 Equation = Any
-# Per site, values that go into a body and come out of it besides its own. A scan stacks them.
-Extras = dict[int, Any]
-Body = Callable[[Sequence[Any], Extras], tuple[list[Any], Extras]]
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_CALLS = ("jit", "closed_call", "eval_jaxpr")
+CALLS = ("jit", "closed_call", "eval_jaxpr")
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _POOLS = {"max": "max_pool", "min": "min_pool", "sum": "sum_pool", "add": "sum_pool"}
 _IDENTITIES = {"max_pool": -np.inf, "min_pool": np.inf, "sum_pool": 0}
 
 
-# Given one value everywhere, these give one value everywhere.
+# Primitives that keep a constant array constant.
 KEEPING_CONSTANT = frozenset(
     """broadcast_in_dim convert_element_type copy pvary reshape reshard sharding_constraint squeeze
     stop_gradient transpose""".split()  # noqa: SIM905
@@ -50,13 +48,20 @@ class Part(NamedTuple):
     consts: Sequence[Any] = ()
 
 
+def as_part(closed: Program) -> Part:
+    """The same program as a value whose constants can be exchanged, on every version of JAX."""
+    jaxpr = closed.jaxpr
+    return Part(jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.constvars, closed.consts)
+
+
 def as_one_equation(name: str, part: Part) -> Equation:
-    """Only this module can run it."""
+    """An equation that stands for all of `part`. `bind` here can run it, and JAX cannot."""
     variables = {"invars": part.invars, "outvars": part.outvars}
     return part.eqns[-1].replace(primitive=_RUN, params={"name": name, "part": part}, **variables)
 
 
 def run_name(eqn: Equation) -> str | None:
+    """The name that was given to `as_one_equation`, if `eqn` came from there."""
     return eqn.params["name"] if eqn.primitive is _RUN else None
 
 
@@ -67,7 +72,7 @@ def jaxpr_of(program: Program) -> Any:
 def run(
     program: Program,
     operands: Sequence[Any],
-    apply: Callable[[int, Equation, list[Any]], Sequence[Any]],
+    apply: Callable[[int, Equation, list[Any]], Sequence[Any]] = lambda _, *each: bind(*each),
 ) -> list[Any]:
     """Evaluate `program`, with `apply(place, equation, operands)` for each equation."""
     jaxpr = jaxpr_of(program)
@@ -86,14 +91,14 @@ def run(
     for place, eqn in enumerate(jaxpr.eqns):
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         origin: Any = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        # A part's own equations have their names.
+        # The equations in a part bring their own tracebacks and name stacks.
         if run_name(eqn):
             origin = contextlib.nullcontext()
         widths = allowing_types([var.aval for var in (*eqn.invars, *eqn.outvars)])
         with origin, eqn.ctx.manager, widths:
             results = apply(place, eqn, list(map(read, eqn.invars)))
         values.update(zip(eqn.outvars, results, strict=True))
-        # Outside `jit`, these hold memory.
+        # Outside `jit`, values take memory, so each is dropped after its last use.
         for var in eqn.invars:
             if last_use[id(var)] == place and not isinstance(var, Literal):
                 values.pop(var, None)
@@ -103,7 +108,7 @@ def run(
 def bind(eqn: Equation, operands: Sequence[Any], **changed: Any) -> list[Any]:
     """Do what `eqn` does, with some of its parameters `changed`."""
     if run_name(eqn):
-        return run(eqn.params["part"], operands, lambda _, *each: bind(*each))
+        return run(eqn.params["part"], operands)
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changed))
     return list(results) if eqn.primitive.multiple_results else [results]
 
@@ -114,11 +119,11 @@ def bind(eqn: Equation, operands: Sequence[Any], **changed: Any) -> list[Any]:
 def name_of(eqn: Equation) -> str:
     """The primitive's name, with one name for both implementations of `checkpoint`."""
     name = eqn.primitive.name
-    is_checkpoint = name == "remat2" or type(_innermost(eqn)).__name__ == "RematTraced"
+    is_checkpoint = name == "remat2" or type(class_based_operation(eqn)).__name__ == "RematTraced"
     return "checkpoint" if is_checkpoint else name
 
 
-def _innermost(eqn: Equation) -> Any:
+def class_based_operation(eqn: Equation) -> Any:
     """The object behind an operation that JAX defines by a class, under any number of `vmap`s."""
     operation = eqn.params.get("_prim")
     while hasattr(operation, "prim"):
@@ -127,13 +132,13 @@ def _innermost(eqn: Equation) -> Any:
 
 
 def has_custom_rule(eqn: Equation) -> bool:
-    is_custom = type(_innermost(eqn)).__name__.startswith(("CustomJVP", "CustomVJP"))
+    is_custom = type(class_based_operation(eqn)).__name__.startswith(("CustomJVP", "CustomVJP"))
     return is_custom or eqn.primitive.name in _CUSTOM_RULES
 
 
 def only_calls(eqn: Equation) -> bool:
     """Whether the values of `eqn` are those of its one body."""
-    return name_of(eqn) in (*_CALLS, "checkpoint") or has_custom_rule(eqn)
+    return name_of(eqn) in (*CALLS, "checkpoint") or has_custom_rule(eqn)
 
 
 def bodies(eqn: Equation) -> list[Program]:
@@ -181,13 +186,18 @@ def marked_kind(eqn: Equation) -> str | None:
     return name.removeprefix(MARK) if name.startswith(MARK) else None
 
 
+def name_if_jaxs_own(debug_info: Any) -> str | None:
+    """The name of the function that `debug_info` describes, if it is defined in JAX."""
+    name, _, place = (debug_info.func_src_info or "").partition(" at ")
+    return name if place.startswith(_JAX) else None
+
+
 def jax_function(eqn: Equation) -> str | None:
     """The name of the function of JAX's own that `eqn` calls, if it is such a call."""
     if eqn.primitive.name != "jit" and not has_custom_rule(eqn):
         return None
     body = jaxpr_of(bodies(eqn)[0])
-    name, _, place = (body.debug_info.func_src_info or "").partition(" at ")
-    if place.startswith(_JAX):
+    if name := name_if_jaxs_own(body.debug_info):
         return name
     # JAX's newer form of a custom rule hides the name, which the `jit` in it still has.
     while "_prim" in eqn.params and len(body.eqns) == 1:
@@ -198,7 +208,7 @@ def jax_function(eqn: Equation) -> str | None:
 
 
 def operand_named(eqn: Equation, name: str) -> int:
-    """Of a call of one of JAX's functions. Keywords are sorted, so the order says nothing."""
+    """The index of the operand called `name`. JAX sorts keywords, so it need not be the first."""
     names = jaxpr_of(bodies(eqn)[0]).debug_info.arg_names or ()
     return names.index(name) if name in names else 0
 
@@ -210,17 +220,19 @@ def jit_name(eqn: Equation) -> str | None:
 def hides_a_pool(eqn: Equation) -> bool:
     """Whether `eqn` calls an exported program, which has no body to read, and that pools."""
     exported = eqn.params.get("exported")
-    return exported is not None and "stablehlo.reduce_window" in exported.mlir_module()
+    return exported is not None and export_pools(exported)
 
 
-def is_gradient_of_a_pool(eqn: Equation) -> bool:
-    """Of JAX's own max or min pool."""
-    return eqn.primitive.name.startswith(("select_and_scatter", "select_and_gather"))
+def export_pools(exported: Any) -> bool:
+    return "stablehlo.reduce_window" in exported.mlir_module()
 
 
-def is_differentiated(eqn: Equation) -> bool:
-    transforms = (e.name for e in eqn.source_info.name_stack.stack if type(e).__name__ != "Scope")
-    return bool({"jvp", "transpose"}.intersection(transforms))
+def only_reads_refs(eqn: Equation) -> bool:
+    return eqn.primitive.name == "get"
+
+
+def is_class_based(eqn: Equation) -> bool:
+    return "_prim" in eqn.params
 
 
 def asks_for_fast_products(eqn: Equation) -> bool:
@@ -251,7 +263,7 @@ def scopes(eqn: Equation) -> str:
 def retyped_parameters(
     eqn: Equation, dtype_for: Callable[[Any], Any], retraced: Callable[[Program], Program]
 ) -> dict[str, Any]:
-    """With other float dtypes, other bodies, and products at their dtype's own precision."""
+    """`eqn.params` with other float dtypes and bodies, and no `precision` for products."""
 
     def retyped(key: str, value: Any) -> Any:
         if key in _DTYPE_PARAMETERS and value is not None and jnp.issubdtype(value, np.inexact):
@@ -303,94 +315,51 @@ def _merge(program: Program) -> str:
     return _merge(bodies(eqn)[0]) if eqn.primitive.name == "jit" else eqn.primitive.name
 
 
-# Doing what an equation does, with functions in place of its bodies.
-
-_Result = tuple[list[Any], Extras]
+# Telling programs apart.
 
 
-def _call(eqn: Equation, bodies: list[Body], operands: list[Any], extras: Extras) -> _Result:
-    # A new `jit` would compile at every call.
-    def constrained(array: Any, sharding: Any) -> Any:
-        # On an explicit mesh, the types say how arrays lie.
-        is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
-        is_given = isinstance(sharding, jax.sharding.Sharding) and not is_explicit
-        return lax.with_sharding_constraint(array, sharding) if is_given else array
-
-    def placed(arrays: list[Any], key: str) -> list[Any]:
-        return list(map(constrained, arrays, eqn.params.get(key, [None] * len(arrays))))
-
-    results, extras = bodies[0](placed(operands, "in_shardings"), extras)
-    return placed(results, "out_shardings"), extras
+def settings(eqn: Equation) -> Hashable:
+    """The primitive and its parameters, with weak references in place of the bodies."""
+    plain = tuple(pair for pair in eqn.params.items() if not any(_programs_in(pair[1])))
+    return eqn.primitive, plain, tuple(map(weakref.ref, bodies(eqn)))
 
 
-def _checkpoint(eqn: Equation, bodies: list[Body], operands: list[Any], extras: Extras) -> _Result:
-    params = getattr(_innermost(eqn), "params", eqn.params)
-    prevent_cse = bool(np.any(params.get("prevent_cse", True)))
-    saving = jax.checkpoint(bodies[0], policy=params["policy"], prevent_cse=prevent_cse)
-    return saving(operands, extras)
+class _SameObject:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _SameObject) and other.value is self.value
 
 
-def _scan(eqn: Equation, bodies: list[Body], operands: list[Any], extras: Extras) -> _Result:
-    params = eqn.params
-    if "ft_in" in params:
-        fixed, carried, stacked = map(list, params["ft_in"].update(operands).unpack())
-    else:
-        first, stop = params["num_consts"], params["num_consts"] + params["num_carry"]
-        fixed, carried, stacked = operands[:first], operands[first:stop], operands[stop:]
+def fingerprint(program: Program, *, with_custom_rules: bool) -> Hashable:
+    """A value that is equal for programs that do the same, given the same constants.
 
-    def step(carry: list[Any], row: Any) -> Any:
-        results, extras = bodies[0]([*fixed, *carry, *row[0]], row[1])
-        return results[: len(carry)], (results[len(carry) :], extras)
+    A custom rule is a new Python function in every trace, and equals no other. So JAX's own rules
+    count by their forward pass alone, and so do all others unless `with_custom_rules`.
+    """
+    jaxpr = jaxpr_of(program)
+    numbers: dict[Any, int] = {}
 
-    options = {key: params[key] for key in ("length", "reverse", "unroll")}
-    carried, (stacked, extras) = lax.scan(step, carried, (stacked, extras), **options)
-    return [*carried, *stacked], extras
+    def of_variable(var: Any) -> Hashable:
+        if isinstance(var, Literal):
+            return var.aval, np.asarray(var.val).tobytes()
+        return var.aval, numbers.setdefault(var, len(numbers))
 
+    def of_body(body: Program) -> Hashable:
+        consts = tuple(map(_SameObject, getattr(body, "consts", ())))
+        return fingerprint(body, with_custom_rules=with_custom_rules), consts
 
-def _cond(eqn: Equation, bodies: list[Body], operands: list[Any], extras: Extras) -> _Result:
-    if depends_on_platform(eqn):
-        # `lax.platform_dependent`: a branch may not compile for the other platforms.
-        pairs = zip(eqn.params["branches_platforms"], bodies, strict=True)
-        by_platform = {name: body for names, body in pairs for name in names or ["default"]}
-        return lax.platform_dependent(operands[1:], extras, **by_platform)
-    return lax.switch(operands[0], bodies, operands[1:], extras)
+    def of_equation(eqn: Equation) -> Hashable:
+        is_opaque = has_custom_rule(eqn) or is_class_based(eqn)
+        is_ignored = is_opaque and (not with_custom_rules or jax_function(eqn))
+        params = () if is_ignored else eqn.params.items()
+        plain = tuple(pair for pair in params if not any(_programs_in(pair[1])))
+        variables = tuple(map(of_variable, (*eqn.invars, *eqn.outvars)))
+        return eqn.primitive, plain, variables, tuple(map(of_body, bodies(eqn)))
 
-
-def _while(eqn: Equation, bodies: list[Body], operands: list[Any], extras: Extras) -> _Result:
-    first = eqn.params["cond_nconsts"]
-    stop = first + eqn.params["body_nconsts"]
-
-    def goes_on(carry: list[Any]) -> Any:
-        return bodies[0]([*operands[:first], *carry], {})[0][0]
-
-    def step(carry: list[Any]) -> list[Any]:
-        results = bodies[1]([*operands[first:stop], *carry], {})[0]
-        if not eqn.params["cond_jaxpr"].out_avals[0].ndim:
-            return results
-        # Under `vmap`, each example has its own condition, along the leading axes.
-        flags = goes_on(carry)
-        return [
-            lax.select(lax.broadcast_in_dim(flags, old.shape, range(flags.ndim)), new, old)
-            for new, old in zip(results, carry, strict=True)
-        ]
-
-    return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, operands[stop:]), {}
-
-
-def _shard_map(eqn: Equation, bodies: list[Body], operands: list[Any], extras: Extras) -> _Result:
-    mapped = jax.shard_map(
-        lambda *operands: tuple(bodies[0](operands, {})[0]),
-        axis_names=eqn.params["newly_manual_axes"],
-        **{key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")},
-    )
-    return list(mapped(*operands)), {}
-
-
-# The last two carry no extras.
-REBUILDERS = dict.fromkeys(_CALLS, _call) | {
-    "checkpoint": _checkpoint,
-    "scan": _scan,
-    "cond": _cond,
-    "while": _while,
-    "shard_map": _shard_map,
-}
+    given = tuple(map(of_variable, (*jaxpr.constvars, *jaxpr.invars)))
+    return given, tuple(map(of_equation, jaxpr.eqns)), tuple(map(of_variable, jaxpr.outvars))

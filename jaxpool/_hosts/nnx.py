@@ -1,41 +1,87 @@
-"""An NNX module that has the very attributes of another, and calls it through wrappers.
+"""What the tools know of Flax NNX: how to make a twin of a module, and a copy.
 
-The two share one `__dict__`, so `eval()` on either is seen by both. The wrappers are kept apart,
-and show among the twin's attributes alone, so that they go along when Flax copies it.
+A twin shares one `__dict__` with its module, so `eval()` on either is seen by both. The wrappers
+are kept apart. They show among the twin's attributes alone, and go along when Flax copies it.
 """
 
+import collections
+import copy
 import functools
+import sys
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-from jaxpool._hosts.twins import subclass
+from jaxpool._hosts import twins
+from jaxpool._hosts.twins import WRAPPERS, Wrapper
+from jaxpool._stored import stored
 
-# Pickles hold this name, and those of `_twin_class` and its module.
-_NAME = "_jaxpool_program_wrappers"
-_WRAPPERS: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
-
-
-def _dict_descriptor(module: Any) -> Any:
-    return next(vars(c)["__dict__"] for c in type(module).__mro__[::-1] if "__dict__" in vars(c))
+_wrappers_by_twin: weakref.WeakKeyDictionary[Any, tuple[Wrapper, ...]] = weakref.WeakKeyDictionary()
 
 
-class _Attributes(MutableMapping[str, Any]):
-    def __init__(self, module: Any) -> None:
-        self._module, self._shared = module, _dict_descriptor(module).__get__(module)
+def is_module(value: Any) -> bool:
+    return twins.is_instance(value, "flax.nnx", "Module")
+
+
+def has_state(value: Any) -> bool:
+    return twins.is_instance(value, "flax.nnx", "Pytree", "Variable")
+
+
+def modules_by_path(model: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    return sys.modules["flax.nnx"].iter_modules(model)
+
+
+def copies(objects: list[Any]) -> list[Any]:
+    """Copies of modules and variables, to call and throw away. What they share stays shared."""
+    if not objects:
+        return []
+    nnx = sys.modules["flax.nnx"]
+    # Variables that are refs or hijax values would share their storage with a copy.
+    with nnx.var_defaults(hijax=False, ref=False):
+        graph, state = nnx.split(objects)
+        copied = nnx.merge(graph, nnx.with_vars(state, hijax=False, ref=False), copy=True)
+    # Flax shares the attributes that it takes to be static, though a call may change them.
+    memo: dict[int, Any] = {}
+    for _, node in nnx.iter_graph(copied):
+        if isinstance(node, nnx.Pytree):
+            vars(node).update({k: _with_new_containers(v, memo) for k, v in vars(node).items()})
+    return copied
+
+
+def _with_new_containers(value: Any, memo: dict[int, Any]) -> Any:
+    if not isinstance(value, list | dict | set | collections.deque):
+        return value
+    if id(value) not in memo:
+        new = memo[id(value)] = copy.copy(value)
+        if isinstance(new, list | dict):
+            for key in list(new) if isinstance(new, dict) else range(len(new)):
+                new[key] = _with_new_containers(new[key], memo)
+    return memo[id(value)]
+
+
+def subclass(cls: Any, build: Callable[[Any], type], members: dict[str, Any]) -> type:
+    """A subclass that Flax treats as it does `cls`. Pickles make it again by `build(cls)`."""
+    return twins.picklable_subclass(cls, build, members, pytree=cls._pytree__is_pytree)
+
+
+class _TwinAttributes(MutableMapping[str, Any]):
+    """What `vars(twin)` gives: the shared attributes, and the wrappers."""
+
+    def __init__(self, twin: Any) -> None:
+        self._twin, self._shared = twin, twins.dict_descriptor(type(twin)).__get__(twin)
 
     def copy(self) -> dict[str, Any]:
-        return self._shared | {_NAME: self[_NAME]}
+        return self._shared | {WRAPPERS: self[WRAPPERS]}
 
     def clear(self) -> None:
         self._shared.clear()
 
     def __getitem__(self, name: str) -> Any:
-        return getattr(self._module, _NAME) if name == _NAME else self._shared[name]
+        return getattr(self._twin, WRAPPERS) if name == WRAPPERS else self._shared[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name == _NAME:
-            object.__setattr__(self._module, name, value)
+        if name == WRAPPERS:
+            object.__setattr__(self._twin, name, value)
         else:
             self._shared[name] = value
 
@@ -49,30 +95,22 @@ class _Attributes(MutableMapping[str, Any]):
         return len(self._shared) + 1
 
 
+@stored
 @functools.cache
-def _twin_class(cls: Any) -> type:
-    def through(count: int, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not count:
-            return cls.__call__(module, *args, **kwargs)
-        inner = functools.partial(through, count - 1, module)
-        return getattr(module, _NAME)[count - 1](inner, *args, **kwargs)
-
-    @functools.wraps(cls.__call__)
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return through(len(getattr(self, _NAME)), self, *args, **kwargs)
-
-    members: dict[str, Any] = {"__dict__": property(_Attributes), "__call__": call}
-    members[_NAME] = property(lambda self: _WRAPPERS.get(self, ()), _WRAPPERS.__setitem__)
-    # As a function does, for `jax.jit`.
-    members |= {"__hash__": object.__hash__, "__eq__": object.__eq__}
-    return subclass(cls, _twin_class, members)
+def nnx_twin_class(cls: Any) -> type:
+    members = {
+        "__call__": twins.wrapped_call(cls),
+        "__dict__": property(_TwinAttributes),
+        WRAPPERS: property(lambda s: _wrappers_by_twin.get(s, ()), _wrappers_by_twin.__setitem__),
+        # `jax.jit` hashes the function that it is given, and a dataclass may not allow that.
+        "__hash__": object.__hash__,
+        "__eq__": object.__eq__,
+    }
+    return subclass(cls, nnx_twin_class, members)
 
 
-def twin(module: Any, wrapper: Any) -> Any:
-    earlier = getattr(module, _NAME, ())
+def twin(module: Any, wrapper: Wrapper) -> Any:
     cls: Any = type(module)
-    new: Any = object.__new__(cls if earlier else _twin_class(cls))
-    descriptor = _dict_descriptor(module)
-    descriptor.__set__(new, descriptor.__get__(module))
-    object.__setattr__(new, _NAME, (*earlier, wrapper))
+    new = twins.sharing_attributes(cls if hasattr(cls, WRAPPERS) else nnx_twin_class(cls), module)
+    object.__setattr__(new, WRAPPERS, (*getattr(module, WRAPPERS, ()), wrapper))
     return new

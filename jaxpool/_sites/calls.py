@@ -1,29 +1,105 @@
-"""Tracing a call whose function and arguments may be anything, NNX modules included."""
+"""Running or tracing a call so that it changes nothing, for the tools that only look."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state, take_current_trace
 
 from jaxpool._arguments.checks import is_traced
 from jaxpool._arguments.dtypes import is_float
+from jaxpool._hosts import equinox, haiku, jaxprs, keras, linen, nnx, traces
 from jaxpool._hosts.jaxprs import Program
-from jaxpool._hosts.nnx_copies import Copies, has_state
-from jaxpool._hosts.state import Change, Outside
+from jaxpool._hosts.traces import Pending
 from jaxpool._pools.marks import marking
+from jaxpool._sites.models import ModulePaths, models_in
+
+# Traces, each with its opaque state.
+_Traces = tuple[tuple[Any, Any], ...]
+# Those in which the tools that are running now were called.
+_outer_traces: contextvars.ContextVar[_Traces] = contextvars.ContextVar("traces", default=())
+
+
+def _current_trace() -> tuple[Any, Any]:
+    state = get_opaque_trace_state()
+    with take_current_trace() as trace:
+        return trace, state
+
+
+def _callers_traces() -> _Traces:
+    """The traces in which the caller may have made its models, from the outermost."""
+    with jax.core.eval_context():
+        eager = _current_trace()
+    return (*(_outer_traces.get() or [eager]), _current_trace())
+
+
+@contextlib.contextmanager
+def _models_unchanged(models: list[Any], callers: _Traces) -> Iterator[None]:
+    def trace_that_made(state: Any) -> Any:
+        return next((trace for trace, its_state in callers if its_state == state), None)
+
+    token = _outer_traces.set(callers)
+    try:
+        with (
+            keras.unchanged(models, callers[-1][0]),
+            linen.unchanged(trace_that_made),
+            equinox.unchanged(models),
+            haiku.unchanged(),
+        ):
+            yield
+    finally:
+        _outer_traces.reset(token)
+
+
+class _Protector:
+    """Watches a call: gives it copies of the refs that it writes, and notes the running module."""
+
+    def __init__(self) -> None:
+        self.paths: ModulePaths | None = None
+        # By the identity of a ref: the ref, and the one that is used in its place.
+        self._refs: dict[int, tuple[Any, Any]] = {}
+
+    def for_shard_map(self) -> Callable[[], "_Protector"]:
+        return lambda: self
+
+    def on_operation(self, pending: Pending, operands: list[Any]) -> list[Any]:
+        only_reads = jaxprs.only_reads_refs(pending)
+        operands = [self._stand_in(operand, only_reads) for operand in operands]
+        path = self.paths and self.paths.running()
+        with jax.named_scope(path) if path else contextlib.nullcontext():
+            body = jaxprs.jit_name(pending) and jaxprs.bodies(pending)[0]
+            if body and any(isinstance(const, jax.Ref) for const in body.consts):
+                consts = [self._stand_in(const, only_reads=False) for const in body.consts]
+                return jax.core.eval_jaxpr(body.jaxpr, consts, *operands)
+            results = traces.without_donation(pending).proceed(operands)
+        self._refs |= {id(ref): (ref, ref) for ref in results if isinstance(ref, jax.Ref)}
+        return results
+
+    def _stand_in(self, value: Any, only_reads: bool) -> Any:
+        if type(value) is np.ndarray:
+            # JAX 0.10.2 to 0.12.1 fail on a NumPy array that `vmap` passes to a trace around it.
+            return jnp.asarray(value)
+        if not isinstance(value, jax.Ref):
+            return value
+        if id(value) not in self._refs and not only_reads:
+            self._refs[id(value)] = value, traces.undifferentiated_copy(value)
+        return self._refs.get(id(value), (value, value))[1]
 
 
 def _opened(value: Any) -> Any:
     """Partial functions and methods of modules as pytrees, so that the modules in them show."""
-    if type(value) is functools.partial:
+    if isinstance(value, functools.partial) and not isinstance(value, jax.tree_util.Partial):
         args = map(_opened, (value.func, *value.args))
         return jax.tree_util.Partial(_apply, *args, **value.keywords)
-    if inspect.ismethod(value) and has_state(value.__self__):
+    if inspect.ismethod(value) and nnx.has_state(value.__self__):
         return jax.tree_util.Partial(value.__func__, value.__self__)
     return value
 
@@ -32,62 +108,78 @@ def _apply(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
 
+def _fits_jax(value: Any) -> bool:
+    is_numpy = isinstance(value, np.ndarray) and is_float(value.dtype)
+    return is_numpy and jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype
+
+
 class Call:
-    """A call that changes no model. What is no array is passed as it is."""
+    """A call that changes no model, random stream or ref. Its arguments may be anything."""
 
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._parts = [_opened(fn), *args, *kwargs.values()]
-        self._names = list(kwargs)
-        leaves = jax.tree.leaves(self._parts, has_state)
-        self.modules = list(filter(has_state, leaves))
-        self._numpy = [a for a in leaves if isinstance(a, np.ndarray) and is_float(a.dtype)]
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        callers: _Traces | None = None,
+    ) -> None:
+        self._parts, self._names = [_opened(fn), *args, *kwargs.values()], list(kwargs)
+        leaves = jax.tree.leaves(self._parts, nnx.has_state)
+        self._modules = list(filter(nnx.has_state, leaves))
         self.shapes = [leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
-        self._outside = Outside()
+        # As under `jit`, NumPy's floats become JAX's. But none is rounded, as float64 might be.
+        self._numpy = [a for a in leaves if _fits_jax(a)]
+        self._callers = callers or _callers_traces()
 
-    def run(self, *arrays: Any) -> tuple[Any, list[Change]]:
-        """The result, and the changes that were held back. `arrays` stand in for `shapes`."""
-        copies = Copies(self.modules)
-        given = zip(self.modules + self.shapes, [*copies.modules, *arrays], strict=True)
-        stand_ins = {id(old): new for old, new in given}
-        # JAX fails on a NumPy array that a trace closes over and then maps with `vmap`.
+    def run(self, *arrays: Any) -> Any:
+        """The call's result. `arrays` stand in for `shapes`."""
+        protector = _Protector()
+
+        def on_copies() -> Any:
+            fn, *args = parts = self._parts_with(arrays)
+            if marking.value:
+                protector.paths = ModulePaths(parts, id(sys._getframe()))
+            count = len(args) - len(self._names)
+            return fn(*args[:count], **dict(zip(self._names, args[count:], strict=True)))
+
+        with _models_unchanged(models_in(self._parts), self._callers):
+            return traces.run_watched(protector, on_copies, owns_state=False)
+
+    def _parts_with(self, arrays: Sequence[Any]) -> list[Any]:
+        """The function and its arguments, with copies of the NNX modules in them."""
+        pairs = zip(self._modules + self.shapes, [*nnx.copies(self._modules), *arrays], strict=True)
+        stand_ins = {id(old): new for old, new in pairs}
         stand_ins |= {id(array): jnp.asarray(array) for array in self._numpy}
 
         def replaced(part: Any) -> Any:
-            leaves, structure = jax.tree.flatten(part, has_state)
+            leaves, structure = jax.tree.flatten(part, nnx.has_state)
             if not any(id(leaf) in stand_ins for leaf in leaves):
                 return part
             return jax.tree.unflatten(structure, [stand_ins.get(id(a), a) for a in leaves])
 
-        fn, *args = map(replaced, self._parts)
-        count = len(args) - len(self._names)
-        with self._outside.held_back() as changes:
-            result = fn(*args[:count], **dict(zip(self._names, args[count:], strict=True)))
-            return result, [*changes(), *copies.changes()]
+        return list(map(replaced, self._parts))
+
+
+def changing_nothing(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a `Call`. Make this before the tool starts a trace of its own."""
+    callers = _callers_traces()
+    return lambda *args: Call(fn, args, {}, callers).run()
 
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A call as a program, which closes over the call's arrays."""
+    """A call as a program. It closes over the call's arrays, and takes one for each of `shapes`."""
 
-    call: Call
+    shapes: list[jax.ShapeDtypeStruct]
     program: Program
-    # For each change to a model's state, what makes it.
-    writes: list[Callable[[Any], None]]
-    # Of the result and that state. A leaf of `None` stands for an output of the program.
+    # The result's structure and leaves. A leaf of `None` stands for an output of the program.
     structure: Any
     leaves: list[Any]
 
-    def unflatten(self, outputs: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """The result and the changed state, from the program's outputs."""
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        """The call's result, from the program's outputs."""
         pending = iter(outputs)
         return self.structure.unflatten(next(pending) if a is None else a for a in self.leaves)
-
-    def finish(self, outputs: Sequence[Any]) -> Any:
-        """The result. The models' state is updated."""
-        result, changed = self.unflatten(outputs)
-        for write, values in zip(self.writes, changed, strict=True):
-            write(values)
-        return result
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
@@ -95,13 +187,11 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -
     call, found = Call(fn, args, kwargs), []
 
     def flat(*arrays: Any) -> list[Any]:
-        result, changes = call.run(*arrays)
-        leaves, structure = jax.tree.flatten((result, [change.values for change in changes]))
-        writes = [change.write for change in changes]
-        found.append((writes, structure, [None if is_traced(a) else a for a in leaves]))
+        leaves, structure = jax.tree.flatten(call.run(*arrays))
+        found.append((structure, [None if is_traced(a) else a for a in leaves]))
         return list(filter(is_traced, leaves))
 
     # Without `jit`, JAX's activations would leave no names in the program.
     with marking(True), jax.disable_jit(False):
         program = jax.make_jaxpr(flat)(*call.shapes)
-    return Traced(call, program, *found[0])
+    return Traced(call.shapes, program, *found[0])

@@ -6,23 +6,22 @@ from typing import Any, Literal
 from jaxpool._pools.marks import POOL_NAMES
 
 Kinds = Literal["all"] | Collection[str] | None
-"""Which kinds of site to find: `"all"`, or their names. `None` is all but `"gelu"`, `"sigmoid"`,
-`"tanh"`, `"max"` and `"mean"`."""
+"""Which kinds of site to find: a list of names; `None` for every pool and activation; or `"all"`,
+which adds `"max"` and `"mean"`."""
 
-# These are calls in a traced program, under their own names.
+# Each of these is one call in a traced program, under its own name.
 NAMED_ACTIVATIONS = frozenset(
     """celu elu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6 selu
     silu soft_sign softplus sparse_plus sparse_sigmoid squareplus""".split()  # noqa: SIM905
 )
 REDUCTIONS = frozenset({"max", "mean"})
 ACTIVATIONS = NAMED_ACTIVATIONS | {"gelu", "sigmoid", "tanh"}
-ON_REQUEST = (ACTIVATIONS - NAMED_ACTIVATIONS) | REDUCTIONS
 
 
 def parse_kinds(kinds: Any) -> frozenset[str]:
     valid = ACTIVATIONS | REDUCTIONS | POOL_NAMES | {"sum_pool"}
     if kinds is None:
-        return valid - ON_REQUEST
+        return valid - REDUCTIONS
     if isinstance(kinds, str) and kinds == "all":
         return valid
     is_collection = isinstance(kinds, Collection) and not isinstance(kinds, str)

@@ -1,31 +1,46 @@
 """Making one equation of each GELU, `jnp.max` and `jnp.mean`, which a trace holds as several."""
 
+import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jax.extend.core import Literal
 
-from jaxpool._hosts import jaxprs, tracebacks
+from jaxpool._hosts import jaxprs, names, tracebacks
 from jaxpool._hosts.jaxprs import Equation, Part, Program
+from jaxpool._hosts.tracebacks import GeluProgress
+from jaxpool._sites.zeros import has_gradient
 
-_REDUCES = {"max": "reduce_max", "mean": "div"}
+# For each function, the primitives of which a call of it holds exactly one.
+CORES = {"gelu": tuple(GeluProgress.CORES), "max": ("reduce_max",), "mean": ("reduce_sum",)}
+_LAST_ARITHMETIC = {"max": "reduce_max", "mean": "div"}
+
+# Equations that follow each other, and the function whose one call they make up, if any.
+_Run = tuple[str | None, list[Equation]]
 
 
-def outlined(program: Program) -> Part:
-    """`program`, with each such run of equations as one, for which `jaxprs.run_name` is true."""
-    jaxpr = jaxprs.jaxpr_of(program)
+def outlined(program: Program, functions: Iterable[str], *, is_differentiated: bool) -> Program:
+    """`program`, with one equation for each call of `functions`. Its first operand is the input.
+
+    `jaxprs.run_name` gives the function's name for such an equation.
+    """
+    jaxpr, cores = jaxprs.jaxpr_of(program), {name: CORES[name] for name in functions}
+    if not any(eqn.primitive.name in each for eqn in jaxpr.eqns for each in cores.values()):
+        return program
     last_use = {id(var): place for place, eqn in enumerate(jaxpr.eqns) for var in eqn.invars}
     last_use |= dict.fromkeys(map(id, jaxpr.outvars), len(jaxpr.eqns))
     eqns, stop = [], 0
-    for name, run in _runs(jaxpr.eqns):
+    for name, run in _runs(jaxpr.eqns, cores, is_differentiated):
         stop += len(run)
         if name is None:
             eqns += run
             continue
         made = dict.fromkeys(var for eqn in run for var in eqn.outvars)
         read = (var for eqn in run for var in eqn.invars if not isinstance(var, Literal))
-        operands = list(dict.fromkeys(var for var in read if var not in made))
+        reads = collections.Counter(var for var in read if var not in made)
+        # A reduction may read its mask before its input, and a GELU a constant.
+        operands = sorted(reads, key=lambda var: (not has_gradient(var.aval), -reads[var]))
         *others, result = made
         results = [result, *(var for var in others if last_use.get(id(var), 0) >= stop)]
         eqns.append(jaxprs.as_one_equation(name, Part(operands, results, run)))
@@ -33,33 +48,49 @@ def outlined(program: Program) -> Part:
     return Part(jaxpr.invars, jaxpr.outvars, eqns, jaxpr.constvars, consts)
 
 
-def _runs(eqns: list[Equation]) -> Iterator[tuple[str | None, list[Equation]]]:
-    """The equations of one call at a time, with the function's name."""
-    calls = [(tracebacks.jax_call(eqn.source_info.traceback), eqn) for eqn in eqns]
-    for name, group in itertools.groupby(calls, lambda pair: pair[0].name):
-        run: list[Equation] = []
-        previous: Any = None
-        for call, eqn in group:
-            if run and _starts_a_call(call, eqn, previous, run):
-                yield name, run
-                run = []
-            run.append(eqn)
-            previous = call
-        yield name, run
+def _runs(eqns: list[Equation], cores: dict[str, Any], is_differentiated: bool) -> Iterator[_Run]:
+    def origin(eqn: Equation) -> tuple[str | None, bool]:
+        name = tracebacks.jax_call(eqn.source_info.traceback)
+        is_derivative = is_differentiated or names.is_differentiated([eqn.source_info.name_stack])
+        return (name, is_derivative) if name in cores else (None, False)
+
+    for (name, is_derivative), members in itertools.groupby(eqns, origin):
+        group = list(members)
+        if name is None:
+            yield None, group
+        elif is_derivative:
+            # The call is mixed with its derivative. It can only be listed, and its core will do.
+            yield from ((name if e.primitive.name in cores[name] else None, [e]) for e in group)
+        else:
+            yield from _gelu_calls(group) if name == "gelu" else _reduction_calls(name, group)
 
 
-def _starts_a_call(call: Any, eqn: Equation, previous: Any, run: list[Equation]) -> bool:
-    if call.name not in _REDUCES:
-        # Within one call of GELU, Python only moves forward. The exact form's code comes after the
-        # approximate form's, which ends with the only product of two arrays after its `tanh`.
-        is_product = run[-1].primitive.name == "mul" and not any(
-            isinstance(var, Literal) for var in run[-1].invars
-        )
-        is_finished = is_product and any(earlier.primitive.name == "tanh" for earlier in run)
-        return is_finished or call.position < previous.position
-    if not any(earlier.primitive.name == _REDUCES[call.name] for earlier in run):
-        return False
-    # All that may follow is to shape the result, bound it by `initial`, and cast it once.
-    name, last = eqn.primitive.name, run[-1]
+def _gelu_calls(eqns: Iterable[Equation]) -> Iterator[_Run]:
+    run: list[Equation] = []
+    progress = GeluProgress()
+    for eqn in eqns:
+        run.append(eqn)
+        # The exact form copies its result, which is no part of the formula.
+        is_copy = len(run) == 1 and eqn.primitive.name == "copy"
+        if is_copy or progress.ends_with(eqn.primitive.name):
+            yield None if is_copy else "gelu", run
+            run, progress = [], GeluProgress()
+    yield None, run
+
+
+def _reduction_calls(name: str, eqns: Iterable[Equation]) -> Iterator[_Run]:
+    run: list[Equation] = []
+    for eqn in eqns:
+        is_reduced = any(earlier.primitive.name == _LAST_ARITHMETIC[name] for earlier in run)
+        if is_reduced and not _finishes(eqn, run[-1]):
+            yield name, run
+            run = []
+        run.append(eqn)
+    yield name, run
+
+
+def _finishes(eqn: Equation, last: Equation) -> bool:
+    """Whether `eqn` shapes the result of `last`, bounds it by `initial`, or casts it."""
+    name = eqn.primitive.name
     goes_on = any(var is last.outvars[0] for var in eqn.invars) and name != last.primitive.name
-    return not (goes_on and name in (*jaxprs.KEEPING_CONSTANT, "max"))
+    return goes_on and name in (*jaxprs.KEEPING_CONSTANT, "max")

@@ -2,92 +2,56 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
 
 from jaxpool._hosts import jaxprs
-from jaxpool._hosts.jaxprs import Equation, Extras, Program
+from jaxpool._hosts.control_flow import COMPILED_WHOLE, REBUILDERS, Extras
+from jaxpool._hosts.jaxprs import Equation, Part, Program
 from jaxpool._pools.marks import marking
-from jaxpool._sites.calls import Traced
-from jaxpool._sites.kinds import parse_kinds
-from jaxpool._sites.search import Block, Found, Site, search
-
-SelectSite = Callable[[Site], bool]
-"""`select(site)` says whether to take that site."""
+from jaxpool._sites.search import Block, Found
 
 # From a site, its operands and its entry of the extras, to its results and its new entry.
 AtSite = Callable[[Found, list[Any], Any], tuple[list[Any], Any]]
-# For each jitted body, and each choice of the sites in it, the body that takes its place.
-JitCache = weakref.WeakKeyDictionary[Any, dict[tuple[bool, ...], Any]]
+
+_MOST_VERSIONS_OF_A_BODY = 16
+# By the first body of an equation, and then by all else that matters: the rebuilt equation.
+_rebuilt: weakref.WeakKeyDictionary[Program, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 def as_it_was(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
+    """Run `eqn`, without the mark around a pool unless another tool is looking for it."""
     # A mark is a new `jit` every time, which would be compiled every time.
     if jaxprs.marked_kind(eqn) and not marking.value:
         return jaxprs.run(jaxprs.bodies(eqn)[0], operands, lambda _, *a: as_it_was(*a))
     return jaxprs.bind(eqn, operands)
 
 
-def check_chosen(
-    name: str, chosen: Sequence[Found], among: Sequence[Found], program: Program = None
-) -> None:
-    """With `program`, an error says what other kinds of site there are."""
-    if not among:
-        others = [] if program is None else search(program, parse_kinds("all")).everything
-        if kinds := ", ".join(dict.fromkeys(found.site.kind for found in others)):
-            raise ValueError(
-                f'fn has no site of the kinds that were looked for. Pass kinds="all", which finds '
-                f"{len(others)}: {kinds}."
-            )
-        raise ValueError(
-            "fn has no site to select. Its pools or activations may be inside a custom_vjp or "
-            "custom_jvp, or be written out by hand. jaxpool.find_sites lists what there is."
-        )
-    if not chosen:
-        kinds = ", ".join(dict.fromkeys(found.site.kind for found in among))
-        raise ValueError(
-            f"{name} chose none of the {len(among)} sites, whose kinds are {kinds}. "
-            "jaxpool.find_sites lists them."
-        )
-
-
-def check_reach(name: str, chosen: Sequence[Found], barred: Collection[str] = ()) -> None:
-    """Refuse a site inside a primitive that is `barred`, or unknown."""
-    for found in chosen:
-        for holder in map(jaxprs.name_of, found.around):
-            if holder in barred or holder not in jaxprs.REBUILDERS:
-                raise ValueError(
-                    f"{name} chose {found.site}, which cannot be reached inside {holder}. Leave it "
-                    f"out, or wrap the function that {holder} runs."
-                )
-
-
 class Replay:
-    """Calls `at_site` at the `chosen` indices.
+    """Runs programs, and calls `at_site` for the sites whose indices are `chosen`.
 
-    A `jit` that holds one is dissolved. If `at_site` closes over no array and always does the
-    same, give a `cache`: then it stays a `jit`, and is compiled once.
+    A `jit`, `scan`, `cond` or `while` around such a site is built again. That is remembered, so
+    that JAX need not compile it again at the next call.
+
+    Args:
+        key: Equal for two `at_site`s that do the same, apart from any hooks.
+        hook_programs: The list to which `at_site` adds each hook that it traces, if it has hooks.
     """
 
     def __init__(
-        self, chosen: Collection[int], at_site: AtSite, cache: JitCache | None = None
+        self,
+        chosen: Collection[int],
+        at_site: AtSite,
+        key: Hashable,
+        hook_programs: list[Program] | None = None,
     ) -> None:
-        self._chosen, self._at_site, self._cache = chosen, at_site, cache
+        self._chosen, self._at_site, self._key = chosen, at_site, key
+        self._hook_programs = hook_programs
 
-    def outputs(self, traced: Traced, block: Block, extras: Extras) -> tuple[list[Any], Extras]:
-        if traced.call.shapes:
-            raise TypeError(
-                f"args hold {traced.call.shapes[0]}, which has no values. Pass an array, or put "
-                "jax.eval_shape around this call."
-            )
-        return self._run(block, [], extras)
-
-    def _run(
-        self, block: Block, operands: Sequence[Any], given: Extras
-    ) -> tuple[list[Any], Extras]:
+    def run(self, block: Block, operands: Sequence[Any], given: Extras) -> tuple[list[Any], Extras]:
         # The entries of sites that do not run, in another branch, come out as they went in.
         extras = dict(given)
 
@@ -108,22 +72,62 @@ class Replay:
             inside = [found.site.index for body in bodies for found in body.everything]
             if not any(index in self._chosen for index in inside):
                 return as_it_was(eqn, operands)
-            if self._cache is not None and eqn.primitive.name == "jit":
-                return jaxprs.bind(eqn, operands, jaxpr=self._retraced(bodies[0], self._cache))
-            rebuild = jaxprs.REBUILDERS[jaxprs.name_of(eqn)]
-            functions: list[Any] = [functools.partial(self._run, body) for body in bodies]
-            own = {index: extras[index] for index in inside if index in extras}
-            results, own = rebuild(eqn, functions, operands, own)
+            functions = [functools.partial(self.run, body) for body in bodies]
+            rebuild: Any = functools.partial(REBUILDERS[jaxprs.name_of(eqn)], eqn, functions)
+            if eqn.primitive.name in COMPILED_WHOLE:
+                rebuild = functools.partial(self._run_remembered, eqn, inside, rebuild)
+            results, own = rebuild(operands, {i: extras[i] for i in inside if i in extras})
             extras.update(own)
             return results
 
         return jaxprs.run(block.program, operands, apply), extras
 
-    def _retraced(self, body: Block, cache: JitCache) -> Any:
-        choice = tuple(found.site.index in self._chosen for found in body.everything)
-        by_choice = cache.setdefault(body.program, {})
-        if choice not in by_choice:
-            types = [var.aval for var in jaxprs.jaxpr_of(body.program).invars]
-            with marking(True):
-                by_choice[choice] = jax.make_jaxpr(lambda *a: self._run(body, a, {})[0])(*types)
-        return by_choice[choice]
+    def _run_remembered(
+        self, eqn: Equation, inside: list[int], rebuild: Any, operands: list[Any], extras: Extras
+    ) -> tuple[list[Any], Extras]:
+        """`rebuild(operands, extras)`, by the very program of an earlier call that was alike."""
+        # Extras go in as a list, since one body may hold sites with other numbers the next time.
+        arrays, structure = jax.tree.flatten((operands, list(extras.values())))
+
+        def flat(*arrays: Any) -> list[Any]:
+            operands, entries = jax.tree.unflatten(structure, arrays)
+            results, filled = rebuild(operands, dict(zip(extras, entries, strict=True)))
+            return [*results, *jax.tree.leaves([filled[index] for index in extras])]
+
+        choice = tuple(index in self._chosen for index in inside)
+        types = tuple(map(jax.typeof, arrays))
+        key: Hashable = self._key, marking.value, choice, jaxprs.settings(eqn), types
+        versions = _rebuilt.setdefault(jaxprs.bodies(eqn)[0], {})
+        if self._hook_programs is None:
+            part = _kept(versions, key, versions.get(key) or _traced(flat, arrays))
+        else:
+            # A hook is Python code that may do something else each time, so it is traced each time.
+            start, new = len(self._hook_programs), _traced(flat, arrays)
+            hooks = [
+                jaxprs.fingerprint(p, with_custom_rules=True) for p in self._hook_programs[start:]
+            ]
+            key = key, *hooks, jaxprs.fingerprint(new, with_custom_rules=False)
+            part = _kept(versions, key, new._replace(consts=()))._replace(consts=new.consts)
+
+        def from_this_line(_: int, inner: Equation, operands: list[Any]) -> list[Any]:
+            """A remembered equation has the traceback of the call that first made it."""
+            traceback = eqn.source_info.traceback if inner.primitive is eqn.primitive else None
+            with source_info_util.user_context(traceback):
+                return jaxprs.bind(inner, operands)
+
+        outputs = jaxprs.run(part, arrays, from_this_line)
+        results, entries = outputs[: len(eqn.outvars)], outputs[len(eqn.outvars) :]
+        filled = jax.tree.unflatten(jax.tree.structure(list(extras.values())), entries)
+        return results, dict(zip(extras, filled, strict=True))
+
+
+def _traced(fn: Callable[..., list[Any]], arrays: list[Any]) -> Part:
+    return jaxprs.as_part(jax.make_jaxpr(fn)(*arrays))
+
+
+def _kept(versions: dict[Hashable, Any], key: Hashable, new: Any) -> Any:
+    """The version under `key`, which is `new` if there was none. The longest unused is dropped."""
+    versions[key] = versions.pop(key, new)
+    if len(versions) > _MOST_VERSIONS_OF_A_BODY:
+        del versions[next(iter(versions))]
+    return versions[key]

@@ -1,7 +1,8 @@
-"""Finding the pools and activations in a traced program."""
+"""Recognising pools and activations, in a traced program or in a model that is running."""
 
 import dataclasses
-from collections.abc import Sequence
+import weakref
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +10,12 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jaxpool._arguments import dtypes
-from jaxpool._hosts import jaxprs, tracebacks
+from jaxpool._hosts import jaxprs, names, tracebacks
 from jaxpool._hosts.jaxprs import Equation, Program
+from jaxpool._hosts.names import NameStack
 from jaxpool._primitive.operation import Role, operation_of
-from jaxpool._sites.kinds import (
-    NAMED_ACTIVATIONS,
-    ON_REQUEST,
-    REDUCTIONS,
-)
-from jaxpool._sites.outline import outlined
+from jaxpool._sites.kinds import NAMED_ACTIVATIONS, REDUCTIONS
+from jaxpool._sites.outline import CORES, outlined
 from jaxpool._sites.zeros import has_gradient
 
 _PRIMITIVE_KINDS = {"tanh": "tanh", "logistic": "sigmoid"}
@@ -33,7 +31,8 @@ class Site:
         kind: `"max_pool"`, `"min_pool"` or `"sum_pool"` for a `lax.reduce_window`; otherwise the
             name of jaxpool's function, or of JAX's activation or reduction.
         is_jaxpool: Whether it is one of jaxpool's pools. Swapping changes this, and not `kind`.
-        path: JAX's name stack, where Linen puts the module's path.
+        path: The Linen, NNX, Equinox or Haiku module that it is in, as in `"ResNet/blocks/3"`, with
+            any `jax.named_scope` around it.
         source: `"file:line"` of the nearest caller outside JAX, Flax, Equinox, Keras, Haiku, Optax
             and jaxpool.
         input_shape: As the operation sees it, so with the axes of a `vmap` inside the program.
@@ -57,17 +56,37 @@ class Site:
         return f"site {self.index}, the {self.kind} at {self.source}"
 
 
+class Position(NamedTuple):
+    """What lies around an operation. Each tuple goes from the outermost inwards."""
+
+    name_stacks: tuple[NameStack, ...] = ()
+    tracebacks: tuple[Any, ...] = ()
+    # The names of the primitives whose bodies hold it, and their lengths if they are scans.
+    holders: tuple[tuple[str, int | None], ...] = ()
+
+    def at(self, name_stack: NameStack, traceback: Any) -> "Position":
+        """With the name stack and the traceback of one more operation."""
+        return self._replace(
+            name_stacks=(*self.name_stacks, name_stack),
+            tracebacks=(*self.tracebacks, traceback),
+        )
+
+    def inside(self, holder: str, length: int | None = None) -> "Position":
+        return self._replace(holders=(*self.holders, (holder, length)))
+
+
 class Found(NamedTuple):
     """A site, and where it lies."""
 
     site: Site
-    eqn: Equation
-    # Which operand is the input.
-    operand: int
-    # The equations whose bodies hold it, outermost first.
-    around: tuple[Equation, ...]
+    position: Position
     # The traceback that its source comes from.
     traceback: Any
+    input_type: Any
+    result_types: list[Any]
+    # Its equation, if it has one yet, and which operand is the input.
+    eqn: Equation = None
+    operand: int = 0
 
     def split(self, results: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The site's output, which is one array or a mean and a deviation; and then any indices."""
@@ -76,7 +95,11 @@ class Found(NamedTuple):
         return results[0], list(results[1:])
 
     def output_type(self) -> Any:
-        return self.split([var.aval for var in self.eqn.outvars])[0]
+        return self.split(self.result_types)[0]
+
+    @property
+    def is_differentiated(self) -> bool:
+        return names.is_differentiated(self.position.name_stacks)
 
 
 @dataclasses.dataclass
@@ -91,61 +114,94 @@ class Block:
 
 
 def search(program: Program, kinds: frozenset[str]) -> Block:
-    return _Search(kinds).block(program, (), [])
+    return Search(kinds).in_program(program, Position(), ())
 
 
-class _Search:
+class Search:
+    """Finds the sites of one call, and numbers them in the order in which it meets them."""
+
     def __init__(self, kinds: frozenset[str]) -> None:
-        self._kinds, self._count = kinds, 0
+        self.kinds, self.sites = kinds, list[Site]()
         self._caller = source_info_util.current().traceback
+        # A GELU is outlined for `"tanh"` too, so that the tanh in it is not taken for a site.
+        self.outlines = (kinds & REDUCTIONS) | ({"gelu"} if kinds & {"gelu", "tanh"} else set())
+        self._clues = {_ANY_SITE, *(core for name in self.outlines for core in CORES[name])}
 
-    def block(self, program: Program, around: tuple[Equation, ...], given: Sequence[bool]) -> Block:
-        """`given` says which of the program's arguments are constant."""
-        if self._kinds & ON_REQUEST:
-            program = outlined(program)
-        block, jaxpr = Block(program), jaxprs.jaxpr_of(program)
-        constants = {id(var) for var, flag in zip(jaxpr.invars, given, strict=False) if flag}
-        for place, eqn in enumerate(jaxpr.eqns):
+    def may_find_a_site(self, eqn: Equation) -> bool:
+        """A quick test, at any depth. It also takes an operation that has yet to run."""
+        return not self._clues.isdisjoint(_clues(eqn))
+
+    def in_program(self, program: Program, position: Position, constants: Collection[int]) -> Block:
+        """`constants` has the `id` of each input of `program` that is a broadcast number."""
+        is_differentiated = names.is_differentiated(position.name_stacks)
+        block = Block(outlined(program, self.outlines, is_differentiated=is_differentiated))
+        constants = set(constants)
+        for place, eqn in enumerate(jaxprs.jaxpr_of(block.program).eqns):
             is_constant = [
                 id(var) in constants or (isinstance(var, Literal) and np.ndim(var.val) == 0)
                 for var in eqn.invars
             ]
             if eqn.primitive.name in jaxprs.KEEPING_CONSTANT and all(is_constant):
                 constants.update(map(id, eqn.outvars))
-            kind = _kind(eqn)
-            if kind is not None:
-                if kind in self._kinds and _is_site(eqn, kind, is_constant):
-                    block.sites[place] = self._found(eqn, kind, around)
-                    block.everything.append(block.sites[place])
+            if not self.may_find_a_site(eqn):
+                continue
+            here = position.at(eqn.source_info.name_stack, eqn.source_info.traceback)
+            if kind := _kind(eqn):
+                if found := self._in_equation(kind, eqn, here, is_constant):
+                    block.sites[place] = found
+                    block.everything.append(found)
             elif jaxprs.has_custom_rule(eqn):
                 _check_custom_rule(jaxprs.bodies(eqn)[0])
             else:
                 _check_is_readable(eqn)
-                passed = is_constant if jaxprs.only_calls(eqn) else []
-                inner = [self.block(b, (*around, eqn), passed) for b in jaxprs.bodies(eqn)]
+                inner = self._in_bodies(eqn, here, is_constant)
                 if sites := [found for body in inner for found in body.everything]:
                     block.bodies[place] = inner
                     block.everything += sites
         return block
 
-    def _found(self, eqn: Equation, kind: str, around: tuple[Equation, ...]) -> Found:
-        chain = (*around, eqn)
-        if any(map(jaxprs.is_differentiated, chain)):
-            raise _already_differentiated()
-        chain_of_calls = [e.source_info.traceback for e in reversed(chain)]
-        traceback = next(filter(tracebacks.line_in_trace, chain_of_calls), chain_of_calls[0])
-        operand = _input_operand(eqn)
-        site = Site(
-            self._count,
-            kind,
-            jaxprs.marked_kind(eqn) is not None,
-            "/".join(filter(None, (str(e.source_info.name_stack) for e in chain))),
-            tracebacks.line_among([traceback], self._caller),
-            eqn.invars[operand].aval.shape,
-            eqn.outvars[0].aval.shape,
-        )
-        self._count += 1
-        return Found(site, eqn, operand, around, traceback)
+    def _in_bodies(self, eqn: Equation, position: Position, is_constant: list[bool]) -> list[Block]:
+        inside, blocks = position.inside(jaxprs.name_of(eqn), jaxprs.scan_length(eqn)), []
+        flags = is_constant if jaxprs.only_calls(eqn) else []
+        for body in jaxprs.bodies(eqn):
+            pairs = zip(jaxprs.jaxpr_of(body).invars, flags, strict=False)
+            blocks.append(self.in_program(body, inside, [id(var) for var, flag in pairs if flag]))
+        return blocks
+
+    def _in_equation(
+        self, kind: str, eqn: Equation, position: Position, is_constant: list[bool]
+    ) -> Found | None:
+        is_ours = jaxprs.marked_kind(eqn) is not None
+        if not eqn.invars:
+            return None
+        # Flax, Keras and Haiku count an average's divisor by pooling ones.
+        if kind == "sum_pool" and not is_ours and is_constant[0]:
+            return None
+        if kind in REDUCTIONS and not (
+            eqn.outvars[0].aval.ndim and tracebacks.is_used_as_a_pool(eqn.source_info.traceback)
+        ):
+            return None
+        operand, results = _input_operand(eqn), [var.aval for var in eqn.outvars]
+        found = self.add(kind, position, eqn.invars[operand].aval, results, is_ours=is_ours)
+        return found and found._replace(eqn=eqn, operand=operand)
+
+    def add(
+        self, kind: str, position: Position, x: Any, results: list[Any], *, is_ours: bool = False
+    ) -> Found | None:
+        """The next site, for an operation of `kind` on input of type `x`; `None` if it is none."""
+        if (
+            kind not in self.kinds
+            or not dtypes.is_float(x.dtype)
+            or names.is_in_a_backward_pass(position.name_stacks)
+            or any(map(tracebacks.is_rehearsal, position.tracebacks))
+        ):
+            return None
+        outwards = position.tracebacks[::-1]
+        traceback = next(filter(tracebacks.line_in_trace, outwards), outwards[0])
+        path, line = names.path(position.name_stacks), tracebacks.line_among(outwards, self._caller)
+        site = Site(len(self.sites), kind, is_ours, path, line, x.shape, results[0].shape)
+        self.sites.append(site)
+        return Found(site, position, traceback, x, results)
 
 
 def _kind(eqn: Equation) -> str | None:
@@ -162,54 +218,51 @@ def _kind(eqn: Equation) -> str | None:
 def _input_operand(eqn: Equation) -> int:
     if jaxprs.marked_kind(eqn):
         return len(eqn.invars) - 1
-    if jaxprs.run_name(eqn):
-        # A reduction may read its mask first.
-        return next((i for i, var in enumerate(eqn.invars) if has_gradient(var.aval)), 0)
     return jaxprs.operand_named(eqn, "x") if jaxprs.jit_name(eqn) else 0
 
 
-def _is_site(eqn: Equation, kind: str, is_constant: list[bool]) -> bool:
-    traceback = eqn.source_info.traceback
-    if not eqn.invars or tracebacks.is_rehearsal(traceback):
-        return False
-    if kind in REDUCTIONS and not (
-        eqn.outvars[0].aval.ndim and tracebacks.is_used_as_a_pool(traceback)
+# A *clue* is the name of a primitive, or this for whatever is a site, or may hide one.
+_ANY_SITE = "any site"
+_clues_by_body: weakref.WeakKeyDictionary[Program, frozenset[str]] = weakref.WeakKeyDictionary()
+
+
+def _clues(eqn: Equation) -> frozenset[str]:
+    name = eqn.primitive.name
+    if (
+        jaxprs.is_class_based(eqn)
+        or jaxprs.run_name(eqn)
+        or jaxprs.marked_kind(eqn)
+        or jaxprs.jax_function(eqn) in NAMED_ACTIVATIONS
+        or name.startswith(("reduce_window", "call_exported", *_PRIMITIVE_KINDS))
+        or operation_of(eqn.primitive)
     ):
-        return False
-    is_ours = jaxprs.marked_kind(eqn) is not None
-    # Flax and Keras count an average's divisor by pooling ones.
-    if kind == "sum_pool" and not is_ours and is_constant[0]:
-        return False
-    return dtypes.is_float(eqn.invars[_input_operand(eqn)].aval.dtype)
+        return frozenset({_ANY_SITE})
+    return frozenset({name}).union(*map(_clues_in_body, jaxprs.bodies(eqn)))
 
 
-def _already_differentiated() -> ValueError:
+def _clues_in_body(body: Program) -> frozenset[str]:
+    if body not in _clues_by_body:
+        _clues_by_body[body] = frozenset().union(*map(_clues, jaxprs.jaxpr_of(body).eqns))
+    return _clues_by_body[body]
+
+
+def out_of_sight() -> ValueError:
     return ValueError(
-        "fn has already been differentiated. Wrap the loss, not its gradient: write "
-        "jax.grad(swap_pools(loss)), not swap_pools(jax.grad(loss))."
+        "fn pools inside a program that was exported or made a jaxpr beforehand, where the "
+        "pool cannot be reached. Pass the Python function that it came from."
     )
 
 
-def _role(eqn: Equation) -> Role | None:
-    if operation := operation_of(eqn.primitive):
-        # Copying a mask's borders, for one, moves no floats.
-        return operation.role if has_gradient(eqn.outvars[0].aval) else Role.MASK
-    return Role.BACKWARD if jaxprs.is_gradient_of_a_pool(eqn) else None
-
-
 def _check_is_readable(eqn: Equation) -> None:
-    if _role(eqn) is Role.BACKWARD:
-        raise _already_differentiated()
-    if _role(eqn) is Role.FORWARD or jaxprs.hides_a_pool(eqn):
-        raise ValueError(
-            "fn pools inside a program that was exported or made a jaxpr beforehand, where the "
-            "pool cannot be reached. Pass the Python function that it came from."
-        )
+    """Refuse an export that pools, and a pool of ours that was traced without its mark."""
+    operation = operation_of(eqn.primitive)
+    # An operation that gives no floats only prepares a mask.
+    is_pool = operation and operation.role is Role.FORWARD and has_gradient(eqn.outvars[0].aval)
+    if is_pool or jaxprs.hides_a_pool(eqn):
+        raise out_of_sight()
 
 
 def _check_custom_rule(program: Program) -> None:
-    """What is inside a custom rule is no site. But an export is one, and so is a pool of ours that
-    was traced without its mark."""
+    """What is inside a user's custom rule is no site. But exports and our pools have rules too."""
     for eqn in jaxprs.equations(program, skip=jaxprs.marked_kind):
-        if _role(eqn) is Role.FORWARD or jaxprs.hides_a_pool(eqn):
-            _check_is_readable(eqn)
+        _check_is_readable(eqn)

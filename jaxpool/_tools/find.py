@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxpool._arguments.callables import check_callable
 from jaxpool._sites.calls import trace
+from jaxpool._sites.choosing import WRAP_THE_LOSS
 from jaxpool._sites.kinds import Kinds, parse_kinds
 from jaxpool._sites.search import Site, search
 
@@ -15,8 +16,8 @@ def find_sites(fn: Callable[..., Any], *args: Any, kinds: Kinds = None) -> list[
     Args:
         fn: Any function or model that can be traced. A model's state stays as it is.
         args: Anything. A `jax.ShapeDtypeStruct` stands for an array.
-        kinds: Which kinds of site. `"all"` adds `"gelu"`, `"sigmoid"`, `"tanh"`, `"max"` and
-            `"mean"` to the default; a list of names takes just those.
+        kinds: Which kinds of site. The default is every pool and activation, `"all"` adds `"max"`
+            and `"mean"`, and a list of names takes just those.
 
     Returns:
         One entry for each pool and activation, with its shapes; none if there are none.
@@ -29,4 +30,7 @@ def find_sites(fn: Callable[..., Any], *args: Any, kinds: Kinds = None) -> list[
     """
     check_callable(fn=fn)
     chosen = parse_kinds(kinds)
-    return [found.site for found in search(trace(fn, args, {}).program, chosen).everything]
+    everything = search(trace(fn, args, {}).program, chosen).everything
+    if everything and all(found.is_differentiated for found in everything):
+        raise ValueError(f"fn has already been differentiated. {WRAP_THE_LOSS}")
+    return [found.site for found in everything]

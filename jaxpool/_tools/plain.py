@@ -9,6 +9,7 @@ from jaxpool._arguments import checks
 from jaxpool._arguments.callables import check_callable
 from jaxpool._arguments.plain import plain_call
 from jaxpool._sites.wrapping import wrapped
+from jaxpool._stored import stored
 
 
 def as_plain_jax(fn: Callable[..., Any]) -> Any:
@@ -33,10 +34,11 @@ def as_plain_jax(fn: Callable[..., Any]) -> Any:
         False
     """
     check_callable(fn=fn)
-    return wrapped(fn, _call_plainly)
+    return wrapped(fn, call_plainly)
 
 
-def _call_plainly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@stored
+def call_plainly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # A converter may patch JAX while it traces. Under a key of its own, nothing that is traced
     # then is ever taken from a cache again.
     is_traced = checks.holds_tracer(jax.tree.leaves((args, kwargs)))

@@ -1,7 +1,6 @@
 """Hooks on the sites of a traced program."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +9,15 @@ import jax
 from jaxpool._arguments import checks
 from jaxpool._arguments.callables import check_callable
 from jaxpool._arguments.plain import is_plain
-from jaxpool._sites.calls import trace
-from jaxpool._sites.hooks import Hook, call_with_hook
+from jaxpool._hosts.jaxprs import Program
+from jaxpool._sites.choosing import check_reach, nothing_chosen
+from jaxpool._sites.hooks import Hook, attach_hook, is_hookable
+from jaxpool._sites.in_place import Edit, Run, run_edited
 from jaxpool._sites.kinds import Kinds, parse_kinds
-from jaxpool._sites.replay import Replay, as_it_was, check_chosen, check_reach
-from jaxpool._sites.search import Found, Site, search
+from jaxpool._sites.search import Found, Site
 from jaxpool._sites.wrapping import wrapped
+from jaxpool._sites.zeros import add_to
+from jaxpool._stored import stored
 
 HookFor = Callable[[Site], Hook | None]
 """`hook_for(site)` returns a hook for that site, or `None`."""
@@ -47,16 +49,14 @@ def rewrite_gradients(
     """
     check_callable(fn=fn, hook_for=hook_for)
     allow_empty = checks.flag("allow_empty", allow_empty)
-    return wrapped(fn, _Rewriter(hook_for, parse_kinds(kinds), allow_empty))
+    return wrapped(fn, Rewriter(hook_for, parse_kinds(kinds), allow_empty))
 
 
-def _call_with_hooks(hook_for: HookFor, /, *args: Any, **kwargs: Any) -> Any:
-    """What pickles from version 0.2.0 call."""
-    return _Rewriter(hook_for, parse_kinds(None), False)(*args, **kwargs)
-
-
+@stored
 @dataclasses.dataclass(frozen=True)
-class _Rewriter:
+class Rewriter:
+    """The wrapper that `rewrite_gradients` puts on a model."""
+
     hook_for: HookFor = dataclasses.field(hash=False)
     kinds: frozenset[str]
     allow_empty: bool
@@ -64,36 +64,42 @@ class _Rewriter:
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_plain():
             return fn(*args, **kwargs)
-        traced = trace(fn, args, kwargs)
-        block = search(traced.program, self.kinds)
-        hooks: dict[int, Hook] = {}
-        for found in block.everything:
-            hook = self.hook_for(found.site)
-            if hook is not None and not callable(hook):
-                raise TypeError(
-                    f"hook_for must return a function or None, got {hook!r} for {found.site}."
-                )
-            if hook is not None:
-                hooks[found.site.index] = hook
-        chosen = [block.everything[index] for index in hooks]
-        if not self.allow_empty:
-            check_chosen("hook_for", chosen, block.everything, traced.program)
+        hooking = _Hooking(self.hook_for)
+        result, sites = run_edited(hooking, self.kinds, fn, args, kwargs)
+        if not hooking.hooks and not self.allow_empty:
+            raise nothing_chosen("hook_for", sites, self.kinds)
+        return result
+
+
+class _Hooking(Edit):
+    key = "hook"
+
+    def __init__(self, hook_for: HookFor) -> None:
+        self._hook_for = hook_for
+        self.hooks: dict[int, Hook] = {}
+        self.hook_programs: list[Program] = []
+
+    def choose(self, found: Found) -> bool:
+        hook = self._hook_for(found.site)
+        if hook is None:
+            return False
+        if not callable(hook):
+            raise TypeError(
+                f"hook_for must return a function or None, got {hook!r} for {found.site}."
+            )
         # A while loop has no reverse mode.
-        check_reach("hook_for", chosen, barred=["while"])
-        replay = Replay(hooks, functools.partial(_hooked, hooks))
-        return traced.finish(replay.outputs(traced, block, {})[0])
+        check_reach("hook_for", found, barred=["while"])
+        self.hooks[found.site.index] = hook
+        return True
 
+    def surround(self, found: Found, x: Any, reads: list[Any]) -> tuple[Any, Run]:
+        if not is_hookable(x):
+            return x, list
+        hooked = attach_hook(self.hooks[found.site.index], x, found.output_type(), reads)
+        self.hook_programs.append(hooked.hook_program)
 
-def _hooked(
-    hooks: dict[int, Hook], found: Found, operands: list[Any], _: None
-) -> tuple[list[Any], None]:
-    at, indices = found.operand, []
+        def finish(results: list[Any]) -> list[Any]:
+            y, indices = found.split(results)
+            return [*jax.tree.leaves(add_to(y, hooked.carrier)), *indices]
 
-    def call(x: Any) -> Any:
-        y, rest = found.split(as_it_was(found.eqn, [*operands[:at], x, *operands[at + 1 :]]))
-        indices.extend(rest)
-        return y
-
-    hook, y_type = hooks[found.site.index], found.output_type()
-    y = call_with_hook(call, operands[at], hook, lambda: (y_type, operands))
-    return [*jax.tree.leaves(y), *indices], None
+        return hooked.x, finish

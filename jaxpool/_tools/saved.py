@@ -14,12 +14,14 @@ from jax.extend.core import Literal
 from jaxpool._arguments.callables import check_callable
 from jaxpool._hosts import jaxprs, tracebacks
 from jaxpool._hosts.jaxprs import Equation, Program
-from jaxpool._hosts.state import changing_nothing
+from jaxpool._sites.calls import changing_nothing
+from jaxpool._stored import stored
 from jaxpool._tools import tables
 
 _MOST_ENTRIES_PRINTED = 23
 
 
+@stored
 @dataclasses.dataclass(frozen=True)
 class SavedArray:
     """One array that is kept for the backward pass.
@@ -39,9 +41,10 @@ class SavedArray:
     nbytes: int
     source: str
     is_argument: bool
-    line: str = ""
+    line: str
 
 
+@stored
 @dataclasses.dataclass(frozen=True, repr=False)
 class SavedReport:
     """What `saved_for_backward` returns. It prints as a table; a long one, by source line.
@@ -94,7 +97,7 @@ class _Origin(NamedTuple):
 def _origins(
     program: Program, operands: list[_Origin], around: tuple[Equation, ...]
 ) -> list[_Origin]:
-    """Of a program's results. Under `jit`, a broadcast is made again from its operand."""
+    """The origin of each result. A broadcast counts as its operand, since `jit` makes it again."""
     jaxpr = jaxprs.jaxpr_of(program)
     known = {var: _Origin(var, around) for var in jaxpr.constvars}
     known |= zip(jaxpr.invars, operands, strict=True)
@@ -128,14 +131,14 @@ def _operation(origin: _Origin) -> str:
 
 
 def _entry(origin: _Origin, argument: str | None, caller: Any) -> SavedArray:
-    aval, chain_of_calls = origin.var.aval, [eqn.source_info.traceback for eqn in origin.eqns]
+    aval, origins_tracebacks = origin.var.aval, [eqn.source_info.traceback for eqn in origin.eqns]
     if argument is not None:
         source, line = f"argument {argument}", "arguments"
     elif not origin.eqns:
         source = line = "constant" if origin.is_constant else "closed over"
     else:
-        source, line = _operation(origin), tracebacks.line_among(chain_of_calls, caller)
-        if outermost := tracebacks.line_in_trace(chain_of_calls[-1]):
+        source, line = _operation(origin), tracebacks.line_among(origins_tracebacks, caller)
+        if outermost := tracebacks.line_in_trace(origins_tracebacks[-1]):
             source += f" at {os.path.basename(outermost)}"
     nbytes = math.prod(aval.shape) * aval.dtype.itemsize
     return SavedArray(aval.shape, aval.dtype, nbytes, source, argument is not None, line)
@@ -169,26 +172,26 @@ def saved_for_backward(fn: Callable[..., Any], *args: Any) -> SavedReport:
     kinds = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | float
     traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)]
 
+    guarded = changing_nothing(fn)
+
     def call(*arrays: Any) -> Any:
         given = dict(zip(traced, arrays, strict=True))
-        return fn(
-            *jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return guarded(
+            *jax.tree.unflatten(structure, [given.get(*pair) for pair in enumerate(leaves)])
         )
 
-    guarded = changing_nothing(call)
-
     def residuals(*arrays: Any) -> list[Any]:
-        return jax.tree.leaves(jax.vjp(guarded, *arrays)[1])
+        return jax.tree.leaves(jax.vjp(call, *arrays)[1])
 
     program = jax.make_jaxpr(residuals)(*(leaves[i] for i in traced))
     variables, caller = program.jaxpr.invars, source_info_util.current().traceback
     names = {
         id(v): jax.tree_util.keystr(paths[i][0]) for v, i in zip(variables, traced, strict=True)
     }
-    # One jitted function may be called twice.
-    stored = {
+    # A jitted function that is called twice has one variable for two arrays.
+    kept = {
         (id(origin.var), *map(id, origin.eqns)): origin
         for origin in _origins(program, list(map(_Origin, variables)), ())
         if not (origin.is_constant and origin.var.aval.size > 1)
     }
-    return SavedReport(tuple(_entry(o, names.get(id(o.var)), caller) for o in stored.values()))
+    return SavedReport(tuple(_entry(o, names.get(id(o.var)), caller) for o in kept.values()))

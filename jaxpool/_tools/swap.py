@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,12 @@ from jaxpool._hosts import jaxprs
 from jaxpool._pools.average import avg_pool
 from jaxpool._pools.extrema import max_pool, min_pool
 from jaxpool._pools.marks import marked
-from jaxpool._sites.calls import trace
+from jaxpool._sites.choosing import SelectSite, check_reach, nothing_chosen
+from jaxpool._sites.in_place import Edit, Run, run_edited
 from jaxpool._sites.kinds import ACTIVATIONS, parse_kinds
-from jaxpool._sites.replay import JitCache, Replay, SelectSite, check_chosen, check_reach
-from jaxpool._sites.search import Found, search
+from jaxpool._sites.search import Found
 from jaxpool._sites.wrapping import wrapped
+from jaxpool._stored import stored
 from jaxpool._windows.window import Window
 
 
@@ -35,16 +35,16 @@ def swap_pools(
     jaxpool's own pools are left alone, as is a window that they refuse: one of only padding, say.
 
     Args:
-        fn: A model or a loss from any library, not yet differentiated. It takes any arguments. A
-            model's state is updated once per call.
+        fn: A model or a loss from any library, not yet differentiated. It runs once per call, on
+            the caller's own objects, and may do whatever it does without this.
         ties: As in [`jaxpool.max_pool`][].
         select: `select(site)` chooses among the pools, each a `Site`. The default is all.
         allow_empty: Whether a call in which no pool is selected runs as it is, or raises
             `ValueError`.
 
     Returns:
-        The kind of thing that `fn` is, called as `fn` is: a module or a layer with the same
-        variables, a pytree with the same leaves, or a function.
+        The kind of thing that `fn` is, called as `fn` is: a function, or a model of a subclass
+        that has the same state.
 
     Examples:
         >>> from flax import linen
@@ -54,8 +54,8 @@ def swap_pools(
         Array([0.5, 0.5], dtype=float32)
     """
     check_callable(fn=fn, **({} if select is None else {"select": select}))
-    swapper = _Swapper(checks.tie_rule(ties), select, checks.flag("allow_empty", allow_empty))
-    return wrapped(fn, swapper)
+    allow_empty = checks.flag("allow_empty", allow_empty)
+    return wrapped(fn, Swapper(checks.tie_rule(ties), select, allow_empty, parse_kinds(None)))
 
 
 def foreign_window(found: Found) -> dict[str, Any] | None:
@@ -70,41 +70,52 @@ def foreign_window(found: Found) -> dict[str, Any] | None:
     return reduction.arguments
 
 
+@stored
 @dataclasses.dataclass(frozen=True)
-class _Swapper:
+class Swapper:
+    """The wrapper that `swap_pools` puts on a model."""
+
     ties: Any
     select: SelectSite | None = dataclasses.field(hash=False)
     allow_empty: bool
-    _cache: JitCache = dataclasses.field(default_factory=weakref.WeakKeyDictionary, compare=False)
-
-    def __reduce__(self) -> Any:
-        return _Swapper, (self.ties, self.select, self.allow_empty)
+    # The kinds among which sites are numbered for `select`. A pickle keeps them.
+    kinds: frozenset[str]
 
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_plain():
             return fn(*args, **kwargs)
-        traced = trace(fn, args, kwargs)
-        block = search(traced.program, parse_kinds(None))
-        pools = [found for found in block.everything if found.site.kind not in ACTIVATIONS]
-        chosen = [found for found in pools if self.select is None or self.select(found.site)]
-        swapped = list(filter(foreign_window, chosen))
-        if not pools and not self.allow_empty:
-            raise ValueError(
-                "fn has no site to swap. Its pools may be inside a custom_vjp or custom_jvp, or be "
-                "written without lax.reduce_window. To run it as it is, pass allow_empty=True."
-            )
-        if not self.allow_empty:
-            check_chosen("select", chosen, pools)
-        check_reach("select", swapped)
-        replay = Replay({found.site.index for found in swapped}, self._swap, self._cache)
-        return traced.finish(replay.outputs(traced, block, {})[0])
+        swap = _Swap(self.ties, self.select)
+        result, sites = run_edited(swap, self.kinds, fn, args, kwargs)
+        if swap.has_selected or self.allow_empty:
+            return result
+        if pools := [site for site in sites if site.kind not in ACTIVATIONS]:
+            raise nothing_chosen("select", pools, self.kinds)
+        raise ValueError(
+            "fn has no site to swap. Its pools may be inside a custom_vjp or custom_jvp, or be "
+            "written without lax.reduce_window. To run it as it is, pass allow_empty=True."
+        )
 
-    def _swap(self, found: Found, operands: list[Any], _: None) -> tuple[list[Any], None]:
+
+class _Swap(Edit):
+    def __init__(self, ties: Any, select: SelectSite | None) -> None:
+        self.key, self.has_selected = ("swap", ties), False
+        self._ties, self._select = ties, select
+
+    def choose(self, found: Found) -> bool:
+        if found.site.kind in ACTIVATIONS or not (self._select is None or self._select(found.site)):
+            return False
+        self.has_selected = True
+        if foreign_window(found) is None:
+            return False
+        check_reach("select", found)
+        return True
+
+    def apply(self, found: Found, operands: list[Any], run: Run) -> list[Any]:
         pools: dict[str, Callable[..., Any]] = {
-            "max_pool": functools.partial(max_pool, ties=self.ties),
-            "min_pool": functools.partial(min_pool, ties=self.ties),
+            "max_pool": functools.partial(max_pool, ties=self._ties),
+            "min_pool": functools.partial(min_pool, ties=self._ties),
             "sum_pool": functools.partial(avg_pool, divisor_override=1),
         }
         pool = functools.partial(pools[found.site.kind], **foreign_window(found) or {})
         y = marked(found.site.kind, pool, operands[0])
-        return [dtypes.weak_like(y, found.output_type())], None
+        return [dtypes.weak_like(y, found.output_type())]

@@ -1,4 +1,4 @@
-"""The kinds of site that are found on request, in models whose sites can be counted."""
+"""The kinds of site that are no single call in a trace, in models whose sites can be counted."""
 
 import collections
 import functools
@@ -38,7 +38,7 @@ def test_a_linen_transformer_and_its_loss():
     for site in sites:
         file, line = site.source.rsplit(":", 1)
         assert site.kind in linecache.getline(file, int(line)) and site.path == "Transformer"
-    assert find_sites(loss, variables, X) == []
+    assert [site.kind for site in find_sites(loss, variables, X)] == ["gelu"] * 3 + ["tanh"]
 
 
 def test_an_nnx_gru_with_normalisation():
@@ -131,8 +131,8 @@ def test_a_masked_mean_takes_its_input_and_not_its_mask():
 
 def test_an_error_says_when_more_kinds_would_help():
     for call in (gradient_report, lambda fn, x: rewrite_gradients(fn, print)(x)):
-        with pytest.raises(ValueError, match=r'kinds="all", which finds 1: sigmoid'):
-            call(lambda x: jax.nn.sigmoid(x).sum(), X)
+        with pytest.raises(ValueError, match=r'For more kinds, pass kinds="all"'):
+            call(lambda x: jnp.mean(x, 0).sum(), X)
 
 
 @pytest.mark.parametrize("kinds", ["relu", ["rleu"], [], 3, [["relu"]]])

@@ -121,7 +121,14 @@ def test_reports_and_hooks_on_a_mesh(kind, inside, outer):
         def loss(x):
             return model(x).sum()
 
-        assert_close(outer(jax.grad(rewrite_gradients(loss, doubling)))(x), 4 * wanted)
+        hooked = outer(jax.grad(rewrite_gradients(loss, doubling)))
+        if (kind, inside) == (AxisType.Explicit, "jit") and outer is not jax.jit:
+            # JAX cannot differentiate this `jit` eagerly, and a hook leaves it as it is.
+            for gradient in (jax.grad(loss), hooked):
+                with pytest.raises(ValueError, match="Sharding passed to jit does not match"):
+                    gradient(x)
+        else:
+            assert_close(hooked(x), 4 * wanted)
         report = outer(functools.partial(gradient_report, loss))(x)
         assert_close(np.reshape(np.asarray(report.rows[0].grad_input), X.shape), wanted)
         assert "relu" in str(report)

@@ -21,7 +21,12 @@ relu = jax.nn.relu
 
 
 def kinds(fn, *args):
-    return [site.kind for site in find_sites(fn, *args)]
+    """A tool that wraps must meet the same sites."""
+    sites, met = find_sites(fn, *args), []
+    hooked = rewrite_gradients(fn, met.append, allow_empty=True)
+    find_sites(lambda *args: (hooked(*args), None)[1], *args)
+    assert [(s.kind, s.input_shape) for s in met] == [(s.kind, s.input_shape) for s in sites]
+    return [site.kind for site in sites]
 
 
 def line_of(site):
@@ -113,13 +118,13 @@ def test_the_drop_ins_are_sites_too():
     assert kinds(model, X) == ["avg_pool", "lp_pool", "max_pool", "min_pool"]
 
 
-def test_the_activations_that_leave_a_mark_and_those_that_do_not():
-    marked = """celu elu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6
-    selu silu soft_sign softplus sparse_plus sparse_sigmoid squareplus""".split()  # noqa: SIM905
-    for name in [*marked, "gelu", "sigmoid", "tanh", "softmax"]:
+def test_every_activation_is_a_site_and_softmax_is_none():
+    names = """celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu
+    relu6 selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus tanh"""
+    for name in [*names.split(), "softmax"]:
         activation = getattr(jax.nn, name)
         for fn in (activation, jax.vmap(activation)):
-            assert kinds(fn, np.ones((2, 2), "float32")) == [name] * (name in marked)
+            assert kinds(fn, np.ones((2, 2), "float32")) == [name] * (name != "softmax")
 
 
 def test_what_is_no_site():
@@ -167,3 +172,5 @@ def test_a_pool_in_a_finished_program_is_an_error_not_a_missing_site():
     for fn in (exported.call, jax.extend.core.jaxpr_as_fun(traced)):
         with pytest.raises(ValueError, match="cannot be reached"):
             find_sites(fn, X)
+        with pytest.raises(ValueError, match="cannot be reached"):
+            swap_pools(fn)(X)

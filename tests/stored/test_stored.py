@@ -1,7 +1,12 @@
 """What an earlier release stored still loads, and gives the outputs that it gave then."""
 
 import functools
+import io
 import pickle
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -135,3 +140,50 @@ def test_pickled_findings_and_other_results_keep_their_values():
     assert_close(grad_of_sum(stored["hooked layer"], write_wrapped.X).ravel(), [1.5] * 4)
     assert_is_wrapped_as_stored("both", nnx.merge(*stored["nnx graph"]))
     assert all(value is getattr(jaxpool, name) for name, value in stored["functions"].items())
+
+
+class _Names(pickle.Unpickler):
+    def __init__(self, data):
+        super().__init__(io.BytesIO(data))
+        self.modules = set()
+
+    def find_class(self, module, name):
+        self.modules.add(module)
+        return super().find_class(module, name)
+
+
+def test_a_new_pickle_names_no_private_module(tools):
+    everything = [tools, *map(format_3, [*write_wrapped.models(), "results"])]
+    everything.append(write_wrapped.wrapped_in_each_way(jaxpool.max_pool))
+    loader = _Names(pickle.dumps(everything))
+    loader.load()
+    assert {name for name in loader.modules if name.startswith("jaxpool._")} == {"jaxpool._stored"}
+
+
+@slow
+def test_an_old_pickle_loads_before_jaxpool_is_imported():
+    site = b"cjaxpool._inspect.program.sites\nSite\n."
+    script = f"import pickle; print(pickle.loads({site!r}))"
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output == "<class 'jaxpool.Site'>\n"
+
+
+@slow
+def test_the_changelogs_recipe_migrates_a_keras_weight_file(keras, tmp_path, monkeypatch):
+    folder = STORED.with_name("format_3")
+    changelog = (STORED.parents[2] / "CHANGELOG.md").read_text()
+    (recipe,) = re.findall(r"```python\n(.*?)```", changelog, re.DOTALL)
+    build = functools.partial(write_wrapped.keras_model, keras, seed=0)
+    with pytest.raises(ValueError, match="could not be loaded"):
+        build(jaxpool.swap_pools).load_weights(folder / "model.weights.h5")
+
+    shutil.copy(folder / "model.weights.h5", tmp_path / "old.weights.h5")
+    monkeypatch.chdir(tmp_path)
+    exec(recipe, {"build": build})
+    model = build(jaxpool.swap_pools)
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights("new.weights.h5")
+    wanted = dict(np.load(folder / "keras.npz"))
+    assert_close(model(write_wrapped.KERAS_X), wanted.pop("output"))
+    state = [*model.get_weights(), *(v.numpy() for v in model.optimizer.variables)]
+    assert_pairs_close(state, wanted.values())

@@ -16,7 +16,7 @@ from flax import linen, nnx
 
 import jaxpool
 import jaxpool.nnx
-from jaxpool._tools.ports.matching import FirstDifference
+from jaxpool._stored import FirstDifference
 
 # Every window of two holds a tie.
 X = np.float32([1, 1, 2, 2]).reshape(1, 4, 1)

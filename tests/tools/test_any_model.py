@@ -13,7 +13,7 @@ import pytest
 from flax import linen
 from helpers import assert_close, assert_equal, assert_pairs_close, f32, tied, weights
 from jax import lax
-from tiers import slow
+from tiers import quick_first, slow
 
 import jaxpool
 from jaxpool import find_sites, gradient_report, reference, rewrite_gradients, swap_pools
@@ -296,10 +296,67 @@ def test_bad_input_is_named(start, call):
         call()
 
 
+def _block(x):
+    return jaxpool.avg_pool(flax_pool(jax.nn.gelu(x)), (1,))
+
+
+def _step(x, _):
+    return _block(x), None
+
+
+EAGER = {
+    "jit": jax.jit(_block),
+    "plain": _block,
+    "scan": lambda x: lax.scan(_step, x, length=2)[0],
+    "cond": lambda x: lax.cond(x.sum() < 99, _block, jnp.sin, x),
+    "checkpoint": lambda x: jax.checkpoint(lambda x: _block(x))(x),
+    "jit in checkpoint": jax.checkpoint(jax.jit(_block)),
+    "jit in vmap": jax.vmap(jax.jit(_block)),
+}
+
+
+def _eager_calls(loss):
+    """Each makes its wrapper, its hook and the hook's array anew."""
+
+    def hooked():
+        scale = f32(2)
+        return rewrite_gradients(loss, lambda site: lambda grad, *_: scale * jax.nn.relu(grad))
+
+    return {
+        "swap": lambda: swap_pools(loss)(X),
+        "hook": lambda: hooked()(X),
+        "grad of swap": lambda: jax.grad(swap_pools(loss))(X),
+        "grad of both": lambda: jax.grad(swap_pools(hooked()))(X),
+        "grad by a report": lambda: str(gradient_report(loss, X)),
+    }
+
+
+@pytest.mark.parametrize("inside", quick_first(list(EAGER)))
+def test_a_repeated_eager_call_compiles_no_more_than_the_bare_one(inside, caplog):
+    def loss(x):
+        return EAGER[inside](x).sum()
+
+    def compiled_anew(call):
+        call()
+        caplog.clear()
+        with jax.log_compiles():
+            call()
+        return caplog.text.count("Compiling")
+
+    # JAX itself compiles an eager `scan` or `cond` again at some calls.
+    forward, backward = compiled_anew(lambda: loss(X)), compiled_anew(lambda: jax.grad(loss)(X))
+    assert inside in ("scan", "cond") or forward == backward == 0
+    assert compiled_anew(lambda: jax.jit(lambda x: loss(x))(X)) == 1
+    for name, call in _eager_calls(loss).items():
+        assert compiled_anew(call) <= (backward if "grad" in name else forward), name
+
+
 @slow
 @pytest.mark.parametrize("inside", ["plain", "jit"])
-def test_eager_calls_compile_once_and_keep_nothing(inside, caplog):
-    loss = INSIDE[inside](lambda x: jaxpool.avg_pool(flax_pool(jax.nn.relu(x)), (2,)).sum())
+def test_eager_calls_keep_nothing(inside):
+    def loss(x):
+        return EAGER[inside](x).sum()
+
     wrapped = swap_pools(loss), rewrite_gradients(loss, lambda site: lambda grad, *_: -grad)
 
     def objects_after(calls):
@@ -311,9 +368,6 @@ def test_eager_calls_compile_once_and_keep_nothing(inside, caplog):
     before = objects_after(2)
     # JAX keeps a dead weak reference for each trace.
     assert objects_after(10) - before < 10 * 40
-    with jax.log_compiles():
-        objects_after(1)
-    assert "Compiling" not in caplog.text
     with jax.checking_leaks():
         jax.eval_shape(lambda x: (gradient_report(loss, x), [jax.grad(f)(x) for f in wrapped]), X)
 
@@ -353,3 +407,22 @@ def test_the_summary_of_an_empty_batch_is_zeros():
 
     _, pool = jaxpool.gradient_report(loss, jnp.ones((0, 4, 1))).summary().rows
     assert (pool.grad_input_norm, pool.zero_share, pool.non_finite, pool.tie_share) == (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("inside", "holder"),
+    [(looped, "while"), (sharded, "shard_map"), (lambda f: jax.grad(lambda x: f(x).sum()), "grad")],
+)
+def test_a_report_leaves_out_what_it_cannot_reach_and_says_so(inside, holder):
+    def loss(x):
+        return (
+            lax.stop_gradient(inside(jnp.tanh)(lax.stop_gradient(x))).sum() + jax.nn.relu(x).sum()
+        )
+
+    report = gradient_report(loss, X)
+    assert [(row.site.index, row.site.kind) for row in report.rows] == [(1, "relu")]
+    assert [(site.kind, why) for site, why in report.unreached] == [("tanh", holder)]
+    for text in (str(report), report._repr_html_()):
+        assert "Left out: site 0, the tanh" in text and f"inside {holder}." in text
+    with pytest.raises(ValueError, match=f"cannot be reached inside {holder}"):
+        gradient_report(loss, X, select=lambda site: True)

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.callables import check_callable
-from jaxpool._hosts.state import changing_nothing
+from jaxpool._sites.calls import changing_nothing
 from jaxpool._tools.gradcheck.differences import Probe
 from jaxpool._tools.gradcheck.verdicts import Judge, Verdict
 

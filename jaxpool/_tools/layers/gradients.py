@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 
 from jaxpool._sites.zeros import add_to, type_of, zero_like_batch, zeros_of
+from jaxpool._stored import stored
 
 Path = tuple[Any, ...]
 """The names that lead from a model to one of its modules: `("layers", 1)`."""
@@ -29,6 +30,7 @@ FOR_FUNCTIONS = (
 )
 
 
+@stored
 class LayerGradients(NamedTuple):
     """The gradients of a loss at one call of a layer; `None` for what is not a float.
 

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from flax import nnx
 
 from jaxpool._arguments.callables import check_callable
-from jaxpool._hosts.twins import subclass
+from jaxpool._hosts.nnx import subclass
 from jaxpool._sites.hooks import Hook, call_with_hook, dry_run
+from jaxpool._stored import stored
 from jaxpool._tools.layers.gradients import (
     FOR_FUNCTIONS,
     Intercept,
@@ -24,12 +25,14 @@ from jaxpool._tools.layers.gradients import (
 Model = TypeVar("Model")
 """Any NNX module. What comes back has the type of what went in."""
 
-# Given a layer, the rest of its arguments, and a way to call any copy of it on them.
+# `wrapper(layer, call, x, rest)` stands for `call(layer, x, rest)`, where `rest` holds the layer's
+# other arguments. `call` also takes a copy of the layer.
 _Wrapper = Callable[[Any, Callable[..., Any], Any, Any], Any]
 
 
+@stored
 @dataclasses.dataclass(frozen=True)
-class _Hooked:
+class LayerHook:
     hook: Hook
 
     def __call__(self, layer: Any, call: Callable[..., Any], x: Any, rest: Any) -> Any:
@@ -51,8 +54,9 @@ class _Intercepted:
         return self.intercept(self.path, layer, lambda x: call(layer, x, rest), x)
 
 
+@stored
 @functools.cache
-def _wrappable(cls: Any) -> type:
+def hookable_class(cls: Any) -> type:
     """A subclass whose calls go through the instance's wrappers, the last one outermost."""
 
     def through(wrappers: tuple[_Wrapper, ...], layer: Any, x: Any, rest: Any) -> Any:
@@ -65,7 +69,7 @@ def _wrappable(cls: Any) -> type:
         x, *rest = split_input(cls.__call__, args, kwargs)
         return through(self._jaxpool_wrappers, self, x, tuple(rest))
 
-    return subclass(cls, _wrappable, {"__call__": call})
+    return subclass(cls, hookable_class, {"__call__": call})
 
 
 def _wrapped(
@@ -89,14 +93,14 @@ def _wrapped(
     for path, layer in chosen:
         wrappers = getattr(layer, "_jaxpool_wrappers", ())
         if not wrappers:
-            object.__setattr__(layer, "__class__", _wrappable(layer.__class__))
+            object.__setattr__(layer, "__class__", hookable_class(layer.__class__))
         layer._jaxpool_wrappers = (*wrappers, wrapper_for(path))
     return copy, [path for path, _ in chosen]
 
 
 def hooked_model(model: Model, hook: Hook, select: SelectLayer) -> Model:
     check_callable(hook=hook, select=select)
-    return _wrapped(model, select, lambda _: _Hooked(hook))[0]
+    return _wrapped(model, select, lambda _: LayerHook(hook))[0]
 
 
 def gradients(

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpool._stored import stored
 from jaxpool._tools.ports.steps import Step
 
 # Whether a JAX array equals a torch array of its shape, to rounding.
@@ -21,6 +22,7 @@ _SAMPLE = 64
 _NEAR_IDENTITIES = {"norm": ("norm", "mean", "var"), "dropout": ("drop", "where", "select")}
 
 
+@stored
 @dataclasses.dataclass(frozen=True)
 class FirstDifference:
     """Where the values of a port part from torch's, and do not meet them again.

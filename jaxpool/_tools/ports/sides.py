@@ -134,7 +134,7 @@ class JaxSide(NamedTuple):
     def _outputs(self, x: Any) -> list[Any]:
         # By default, a GPU or TPU multiplies with fewer bits.
         with jax.default_matmul_precision("highest"):
-            result, _ = Call(self.fn, [self._moved(x, 1, -1)], {}).run()
+            result = Call(self.fn, [self._moved(x, 1, -1)], {}).run()
         return [self._moved(y, -1, 1) for y in jax.tree.leaves(result)]
 
     def evaluate(self, x: np.ndarray) -> Evaluation:
@@ -171,6 +171,6 @@ class TracedSide(NamedTuple):
             return _replaced(y, values[number].astype(y.dtype)) if number in values else y
 
         def fn(x: Any) -> Any:
-            return self.traced.unflatten(run_watched(self.traced.program, x, replace))[0]
+            return self.traced.unflatten(run_watched(self.traced.program, x, replace))
 
         return JaxSide(fn, self.channels_last)

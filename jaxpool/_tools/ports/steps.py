@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 
 from jaxpool._arguments import dtypes
 from jaxpool._hosts import jaxprs, tracebacks
+from jaxpool._hosts.control_flow import REBUILDERS
 from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._sites.replay import as_it_was
 
@@ -107,7 +108,7 @@ def run_watched(program: Program, x: Any, watch: Watch) -> list[Any]:
         if name in ("scan", "cond") and not jaxprs.depends_on_platform(eqn):
             bodies: Any = [functools.partial(run, chain, body) for body in jaxprs.bodies(eqn)]
             with jax.disable_jit():
-                results = jaxprs.REBUILDERS[name](eqn, bodies, operands, {})[0]
+                results = REBUILDERS[name](eqn, bodies, operands, {})[0]
         else:
             with jax.disable_jit(False):
                 results = as_it_was(eqn, operands)

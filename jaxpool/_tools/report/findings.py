@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxpool._sites.kinds import REDUCTIONS
 from jaxpool._sites.search import Site
+from jaxpool._stored import stored
 from jaxpool._tools.report.summary import Row, own_feature_axis
 
 _LARGEST_RATIO = 100_000
@@ -18,6 +19,7 @@ _LARGEST_RATIO = 100_000
 _MANY_EXAMPLES, _FEWEST_EXAMPLES = 16, 8
 
 
+@stored
 @dataclasses.dataclass(frozen=True)
 class Finding:
     """One thing that is wrong with a gradient. It prints as its kind and its text.

@@ -16,9 +16,10 @@ from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.callables import check_callable
 from jaxpool._hosts import jaxprs
 from jaxpool._sites.calls import Traced, trace
+from jaxpool._sites.choosing import SelectSite, check_reach, nothing_chosen, obstacle
 from jaxpool._sites.kinds import Kinds, parse_kinds
-from jaxpool._sites.replay import Replay, SelectSite, as_it_was, check_chosen, check_reach
-from jaxpool._sites.search import Block, Found, search
+from jaxpool._sites.replay import Replay, as_it_was
+from jaxpool._sites.search import Block, Found, Site, search
 from jaxpool._sites.zeros import add_to, has_gradient, zero_like_batch, zeros_of
 from jaxpool._tools.report.findings import Finding, Marked, Visit, diagnose, visits_in_order
 from jaxpool._tools.report.plot import plot_norms
@@ -40,6 +41,8 @@ class GradientReport:
         loss: The loss.
         aux: The second result of `loss_fn` under `has_aux`; otherwise `None`.
         rows: One for each selected site.
+        unreached: With no `select`, the sites that have no row, each with what it lies inside:
+            `"while"`, `"shard_map"` or `"grad"`, say.
 
     Examples:
         >>> report = gradient_report(lambda x: jax.nn.relu(x).sum(), jnp.array([-1.0, 2.0]))
@@ -50,6 +53,7 @@ class GradientReport:
     loss: Array
     aux: Any
     rows: tuple[Row, ...]
+    unreached: tuple[tuple[Site, str], ...] = dataclasses.field(metadata={"static": True})
 
     def summary(self, *, feature_axis: int = -1) -> GradientSummary:
         """Only scalars, so that it can leave a jitted training step at little cost.
@@ -80,7 +84,12 @@ class GradientReport:
         return plot_norms(*_diagnosis(self.rows, feature_axis), ax)
 
     def _texts(self) -> list[str]:
-        return [] if checks.holds_tracer(self.rows) else list(map(str, self.findings()))
+        findings = [] if checks.holds_tracer(self.rows) else self.findings()
+        left_out = (
+            f"Left out: {site}, which cannot be reached inside {holder}."
+            for site, holder in self.unreached
+        )
+        return [*left_out, *map(str, findings)]
 
     def __repr__(self) -> str:
         return "\n".join([repr(self.summary()), *self._texts()])
@@ -101,7 +110,10 @@ def _diagnosis(rows: tuple[Row, ...], feature_axis: int) -> tuple[list[Visit], l
 
 
 class _Record(NamedTuple):
-    """It goes to a site as zeros, of which the first two are added there, and comes back filled."""
+    """What a site reports. It goes in as zeros, and comes back with the site's values.
+
+    The first two zeros are added to the input and the output, so their gradients are the site's.
+    """
 
     input: Array
     output: Any
@@ -119,9 +131,11 @@ def gradient_report(
     """Run `loss_fn(*args)`, and keep the values and gradients at its pools and activations.
 
     Args:
-        loss_fn: As `fn` in [`jaxpool.swap_pools`][]. It returns one float.
+        loss_fn: Any function or model that can be traced, and returns one float. No model, random
+            stream or `State` changes.
         args: Its arguments, which may be anything.
-        select: `select(site)` chooses among the sites, each a `Site`. The default is all.
+        select: `select(site)` chooses among the sites, each a `Site`. The default is all that
+            can be reached.
         has_aux: Whether `loss_fn` returns a pair: the loss, and anything else.
         kinds: As in [`jaxpool.find_sites`][].
 
@@ -141,20 +155,23 @@ def gradient_report(
     traced = trace(loss_fn, args, {})
     _check_result(traced, has_aux)
     block = search(traced.program, chosen_kinds)
-    chosen = [found for found in block.everything if select is None or select(found.site)]
-    check_chosen("select", chosen, block.everything, traced.program)
-    check_reach("select", chosen, barred=["while", "shard_map"])
+    chosen, unreached = _choose(block.everything, select, chosen_kinds)
+    if traced.shapes:
+        raise TypeError(
+            f"args hold {traced.shapes[0]}, which has no values. Pass an array, or put "
+            "jax.eval_shape around this call."
+        )
 
     def loss(zeros: dict[int, _Record]) -> tuple[Array, Any]:
-        outputs, records = Replay(zeros, _record).outputs(traced, block, zeros)
-        result = traced.unflatten(outputs)[0]
+        outputs, records = Replay(zeros, _record, key="report").run(block, [], zeros)
+        result = traced.unflatten(outputs)
         return result[0] if has_aux else result, (outputs, records)
 
     types = {found.site.index: _record_type(found) for found in chosen}
     with dtypes.allowing_types([*jax.tree.leaves(types), *traced.program.out_avals]):
         zeros = zeros_of(types, zero_like_batch(traced.program.consts))
         grads, (outputs, records) = jax.grad(loss, has_aux=True)(zeros)
-    result, rows = traced.finish(outputs), []
+    result, rows = traced.unflatten(outputs), []
     loops = _loops(block)
     for found in chosen:
         (x, y, taken, ties), grad = records[found.site.index], grads[found.site.index]
@@ -164,7 +181,25 @@ def gradient_report(
             )
         )
     value, aux = result if has_aux else (result, None)
-    return GradientReport(value, aux, tuple(rows))
+    return GradientReport(value, aux, tuple(rows), unreached)
+
+
+def _choose(
+    everything: list[Found], select: SelectSite | None, kinds: frozenset[str]
+) -> tuple[list[Found], tuple[tuple[Site, str], ...]]:
+    """The sites that get a row, and those that are left out for want of a way to them."""
+    barred = ["while", "shard_map"]
+    if select is None:
+        obstacles = [(found, obstacle(found, barred)) for found in everything]
+        chosen = [found for found, holder in obstacles if holder is None] or everything
+        unreached = tuple((found.site, holder) for found, holder in obstacles if holder)
+    else:
+        chosen, unreached = [found for found in everything if select(found.site)], ()
+    if not chosen:
+        raise nothing_chosen("select", [found.site for found in everything], kinds)
+    for found in chosen:
+        check_reach("select", found, barred)
+    return chosen, unreached
 
 
 def _loops(block: Block, around: tuple[Any, ...] = ()) -> dict[int, tuple[Any, ...]]:
@@ -180,7 +215,7 @@ def _loops(block: Block, around: tuple[Any, ...] = ()) -> dict[int, tuple[Any, .
 
 
 def _check_result(traced: Traced, has_aux: bool) -> None:
-    result = traced.unflatten(traced.program.out_avals)[0]
+    result = traced.unflatten(traced.program.out_avals)
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
         raise TypeError(f"loss_fn must return a pair under has_aux=True, got {result}.")
@@ -195,11 +230,11 @@ def _check_result(traced: Traced, has_aux: bool) -> None:
 
 
 def _record_type(found: Found) -> _Record:
-    scalar, eqn = jax.core.ShapedArray((), np.float32), found.eqn
+    scalar = jax.core.ShapedArray((), np.float32)
     ties = scalar if can_count_ties(found) else None
-    types: Any = [eqn.invars[found.operand].aval, found.output_type(), scalar, ties]
+    types: Any = [found.input_type, found.output_type(), scalar, ties]
     types = jax.tree.map(functools.partial(_on_mesh, jax.sharding.get_abstract_mesh()), types)
-    for length in map(jaxprs.scan_length, reversed(found.around)):
+    for _, length in reversed(found.position.holders):
         if length is not None:
             types = jax.tree.map(functools.partial(unmapped_aval, length, 0), types)
     return _Record(*types)

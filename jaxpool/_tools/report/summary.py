@@ -14,6 +14,7 @@ from jax import Array
 from jaxpool._arguments import checks, dtypes
 from jaxpool._sites.kinds import ACTIVATIONS
 from jaxpool._sites.search import Site
+from jaxpool._stored import stored
 from jaxpool._tools import tables
 
 _HEADINGS = ["#", "kind", "path", "source", "|grad in|", "|grad out|"]
@@ -22,6 +23,7 @@ _LOGGED = ["grad_input_norm", "grad_output_norm", "zero_share", "dead_share", "t
 _LOGGED += ["non_finite", "non_finite_values"]
 
 
+@stored
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Row:
@@ -46,11 +48,11 @@ class Row:
     # These two have only the leading axes: one entry for each step of the scans around the site.
     taken: Array
     tie_share: Array | None
-    # For each of those scans, its first site's index and whether it runs backwards. Pickles from
-    # version 0.2.0 lack the fields that have defaults.
-    loops: tuple[tuple[int, bool], ...] = dataclasses.field(default=(), metadata={"static": True})
+    # For each of those scans, its first site's index and whether it runs backwards.
+    loops: tuple[tuple[int, bool], ...] = dataclasses.field(metadata={"static": True})
 
 
+@stored
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SummaryRow:
@@ -76,10 +78,11 @@ class SummaryRow:
     non_finite: Array
     tie_share: Array | None
     taken: Array
-    dead_share: Array | None = None
-    non_finite_values: Array | None = None
+    dead_share: Array | None
+    non_finite_values: Array | None
 
 
+@stored
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class GradientSummary:

@@ -30,7 +30,10 @@ def tie_share(found: Found, operands: list[Any]) -> Array:
 
 
 def _with_flags_for_extrema(place: int, eqn: Any, operands: list[Any]) -> list[Any]:
-    """All that a pool does after finding its extrema is to move them, and so it moves the flags."""
+    """Run a pool's equation, with a flag for "tied" in place of each extremum that it finds.
+
+    After that a pool only moves its extrema, so the flags end up in the layout of its output.
+    """
     if jaxprs.only_calls(eqn):
         return jaxprs.run(jaxprs.bodies(eqn)[0], operands, _with_flags_for_extrema)
     results = jaxprs.bind(eqn, operands)

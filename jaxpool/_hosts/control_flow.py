@@ -1,0 +1,141 @@
+"""Doing what a `jit`, `scan` or `cond` equation does, with functions in place of its bodies."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxpool._hosts import jaxprs
+from jaxpool._hosts.jaxprs import Equation
+
+# Per site, values that go into a body and come out of it besides its own. A scan stacks them.
+Extras = dict[int, Any]
+_Result = tuple[list[Any], Extras]
+Body = Callable[[Sequence[Any], Extras], _Result]
+
+# Outside `jit`, JAX compiles each of these whole, and reuses that for the same body objects.
+COMPILED_WHOLE = frozenset({"jit", "scan", "cond", "while"})
+
+
+def _inlined(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+    def constrained(array: Any, sharding: Any) -> Any:
+        # On an explicit mesh, an array's type already holds its sharding.
+        is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
+        is_given = isinstance(sharding, jax.sharding.Sharding) and not is_explicit
+        return lax.with_sharding_constraint(array, sharding) if is_given else array
+
+    def placed(arrays: list[Any], key: str) -> list[Any]:
+        return list(map(constrained, arrays, eqn.params.get(key, [None] * len(arrays))))
+
+    results, extras = bodies[0](placed(operands, "in_shardings"), extras)
+    return placed(results, "out_shardings"), extras
+
+
+@functools.cache
+def _defaults_per_operand() -> dict[str, tuple[Any]]:
+    """The parameters of `jit` that have an entry for each operand, for one with no options."""
+    (eqn,) = jax.make_jaxpr(jax.jit(lambda x: x + x))(1.0).eqns
+    return {key: eqn.params[key] for key in ("in_shardings", "in_layouts", "donated_invars")}
+
+
+def _jit(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+    """With the same name, shardings, layouts and donation; but with extras, it is inlined."""
+    if extras:
+        return _inlined(eqn, bodies, operands, extras)
+    old = eqn.params["jaxpr"]
+    types, own = [var.aval for var in jaxprs.jaxpr_of(old).invars], set(map(id, old.consts))
+    body = traced = jax.make_jaxpr(lambda *operands: bodies[0](operands, {})[0])(*types)
+    # Arrays that a hook closes over become operands, since they may be traced, or change.
+    added = [array for array in traced.consts if id(array) not in own]
+
+    def with_added(arrays: list[Any], *operands: Any) -> Any:
+        pending = iter(arrays)
+        consts = [array if id(array) in own else next(pending) for array in traced.consts]
+        return jax.core.eval_jaxpr(traced.jaxpr, consts, *operands)
+
+    if added:
+        body = jax.make_jaxpr(with_added)(added, *types)
+    longer = {k: entry * len(added) + eqn.params[k] for k, entry in _defaults_per_operand().items()}
+    return jaxprs.bind(eqn, [*added, *operands], jaxpr=body, **longer), {}
+
+
+def _checkpoint(
+    eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras
+) -> _Result:
+    params = getattr(jaxprs.class_based_operation(eqn), "params", eqn.params)
+    prevent_cse = bool(np.any(params.get("prevent_cse", True)))
+    saving = jax.checkpoint(bodies[0], policy=params["policy"], prevent_cse=prevent_cse)
+    return saving(operands, extras)
+
+
+def _scan(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+    params = eqn.params
+    if "ft_in" in params:
+        fixed, carried, stacked = map(list, params["ft_in"].update(operands).unpack())
+    else:
+        first, stop = params["num_consts"], params["num_consts"] + params["num_carry"]
+        fixed, carried, stacked = operands[:first], operands[first:stop], operands[stop:]
+
+    def step(carry: list[Any], row: Any) -> Any:
+        results, extras = bodies[0]([*fixed, *carry, *row[0]], row[1])
+        return results[: len(carry)], (results[len(carry) :], extras)
+
+    options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    carried, (stacked, extras) = lax.scan(step, carried, (stacked, extras), **options)
+    return [*carried, *stacked], extras
+
+
+def _cond(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+    if jaxprs.depends_on_platform(eqn):
+        # `lax.platform_dependent`: a branch may not compile for the other platforms.
+        pairs = zip(eqn.params["branches_platforms"], bodies, strict=True)
+        by_platform = {name: body for names, body in pairs for name in names or ["default"]}
+        return lax.platform_dependent(operands[1:], extras, **by_platform)
+    return lax.switch(operands[0], bodies, operands[1:], extras)
+
+
+def _while(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+    first = eqn.params["cond_nconsts"]
+    stop = first + eqn.params["body_nconsts"]
+
+    def goes_on(carry: list[Any]) -> Any:
+        return bodies[0]([*operands[:first], *carry], {})[0][0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        results = bodies[1]([*operands[first:stop], *carry], {})[0]
+        if not eqn.params["cond_jaxpr"].out_avals[0].ndim:
+            return results
+        # Under `vmap`, each example has its own condition, along the leading axes.
+        flags = goes_on(carry)
+        return [
+            lax.select(lax.broadcast_in_dim(flags, old.shape, range(flags.ndim)), new, old)
+            for new, old in zip(results, carry, strict=True)
+        ]
+
+    return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, operands[stop:]), {}
+
+
+def _shard_map(
+    eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras
+) -> _Result:
+    mapped = jax.shard_map(
+        lambda *operands: tuple(bodies[0](operands, {})[0]),
+        axis_names=eqn.params["newly_manual_axes"],
+        **{key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")},
+    )
+    return list(mapped(*operands)), {}
+
+
+# `while` and `shard_map` carry no extras.
+REBUILDERS = dict.fromkeys(jaxprs.CALLS, _inlined) | {
+    "jit": _jit,
+    "checkpoint": _checkpoint,
+    "scan": _scan,
+    "cond": _cond,
+    "while": _while,
+    "shard_map": _shard_map,
+}

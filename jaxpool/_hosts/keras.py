@@ -1,0 +1,151 @@
+"""What the tools know of Keras: how to make a twin of a layer, and how to leave one unchanged.
+
+A twin shares one `__dict__` with its layer, so weights, losses and settings are the layer's own.
+It differs in `call`, and in the functions that `fit`, `evaluate` and `predict` compile.
+"""
+
+import contextlib
+import functools
+import importlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import set_current_trace
+
+from jaxpool._hosts import twins
+from jaxpool._hosts.twins import WRAPPERS, Wrapper
+
+_COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function")
+# Keras tells layers apart by identity, so a layer that is wrapped alike twice has one twin.
+_twins: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
+
+def is_layer(value: Any) -> bool:
+    return twins.is_instance(value, "keras", "Layer")
+
+
+def twin(layer: Any, wrapper: Wrapper, rewrap: Callable[..., Any]) -> Any:
+    """`rewrap(layer, *wrappers)` makes the twin again from a pickle."""
+    wrappers = (*getattr(layer, WRAPPERS, ()), wrapper)
+    original = layer.__wrapped__ if hasattr(layer, WRAPPERS) else layer
+    if (new := _twins.get((id(original), wrappers))) is None:
+        cls: Any = type(original)
+        new = twins.sharing_attributes(_twin_class(cls, rewrap), original)
+        for name, value in {
+            WRAPPERS: wrappers,
+            "__wrapped__": original,
+            "__compiled__": {},
+        }.items():
+            object.__setattr__(new, name, value)
+        _twins[id(original), wrappers] = new
+    return new
+
+
+@functools.cache
+def _twin_class(cls: Any, rewrap: Callable[..., Any]) -> Any:
+    def add_loss(self: Any, loss: Any) -> None:
+        _check_losses_count_once(self)
+        cls.add_loss(self, loss)
+
+    def compute_output_spec(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Keras makes these shapes up, so they are not for `select` or a hook to see.
+        return self.__wrapped__.compute_output_spec(*args, **kwargs)
+
+    members = {
+        # Keras saves every layer that it finds in an attribute, unless the name starts with "__".
+        "__slots__": (WRAPPERS, "__wrapped__", "__compiled__"),
+        "__reduce__": lambda self: (rewrap, (self.__wrapped__, *getattr(self, WRAPPERS))),
+        "add_loss": add_loss,
+        "compute_output_spec": compute_output_spec,
+        "from_config": cls.from_config,
+        **{name: _wrapped_method(name) for name in ("call", "quantized_call")},
+    }
+    if hasattr(cls, "make_train_function"):
+        members |= {name: _own_compiled_function(name) for name in _COMPILED_FUNCTIONS}
+    twin_class = twins.subclass(cls, members)
+    # A `.keras` file names a layer's class as these tables do, and so loads it unwrapped.
+    for table in (
+        importlib.import_module("keras.src.api_export").REGISTERED_OBJS_TO_NAMES,
+        importlib.import_module("keras.src.saving.object_registration").GLOBAL_CUSTOM_NAMES,
+    ):
+        if cls in table:
+            table[twin_class] = table[cls]
+    return twin_class
+
+
+def _wrapped_method(name: str) -> property:
+    """A property, because a plain method would lose to one that was assigned to the layer."""
+
+    def get(twin: Any) -> Any:
+        method = getattr(twin.__wrapped__, name)
+        return functools.update_wrapper(functools.partial(twins.call_wrapped, twin, method), method)
+
+    return property(get, lambda twin, method: setattr(twin.__wrapped__, name, method))
+
+
+def _own_compiled_function(name: str) -> property:
+    """It is dropped when `compile` is called on the model or on any of its twins."""
+
+    def get(twin: Any) -> Any:
+        function, config = twin.__compiled__.get(name, (None, None))
+        return function if config is getattr(twin, "_compile_config", None) else None
+
+    def set_(twin: Any, function: Any) -> None:
+        twin.__compiled__[name] = function, getattr(twin, "_compile_config", None)
+        if function is None:
+            vars(twin)[name] = None
+
+    return property(get, set_)
+
+
+def _check_losses_count_once(twin: Any) -> None:
+    """A model adds up the losses of its layers, and would find a twin's in its original too."""
+    state = importlib.import_module("keras.src.backend.common.global_state")
+    running = state.get_global_attribute("current_call_ctx")
+    layers = [] if running is None else running.entry_layer._flatten_layers()
+    if sum(vars(layer) is vars(twin) for layer in layers) > 1:
+        raise ValueError(
+            f"The layer {twin.name!r} adds a loss, and its model holds it wrapped in two ways, or "
+            "both wrapped and bare, so Keras would count that loss twice. Wrap every use alike, "
+            "or wrap the model around them and choose among its sites."
+        )
+
+
+@contextlib.contextmanager
+def unchanged(objects: Sequence[Any], callers_trace: Any) -> Iterator[None]:
+    """No Keras variable changes, and the layers among `objects` keep the losses that they had."""
+    if not hasattr(sys.modules.get("keras"), "StatelessScope"):
+        yield
+        return
+    layers = [part for layer in filter(is_layer, objects) for part in layer._flatten_layers()]
+    losses = [(layer, list(layer._losses), set(layer._loss_ids)) for layer in layers]
+    scope = _scope_class()(collect_losses=True)
+    scope.__enter__()
+    try:
+        yield
+    finally:
+        # Leaving initialises the variables of layers that were built meanwhile.
+        with set_current_trace(callers_trace):
+            scope.__exit__()
+        for layer, values, ids in losses:
+            layer._losses[:] = values
+            layer._loss_ids.clear()
+            layer._loss_ids.update(ids)
+
+
+@functools.cache
+def _scope_class() -> Any:
+    base: Any = sys.modules["keras"].StatelessScope
+
+    class Scope(base):
+        """A scope in which each variable starts with the value that it has outside."""
+
+        def get_current_value(self, variable: Any) -> Any:
+            value = super().get_current_value(variable)
+            if value is None and self.original_scope is not None:
+                value = self.original_scope.get_current_value(variable)
+            return variable._value if value is None else value
+
+    return Scope

@@ -1,0 +1,143 @@
+"""Watching each operation of a function while it runs, by means of a `jax.core.Trace`.
+
+JAX sends every operation to the current trace. The one here has no tracers of its own: it shows
+the operation to a `Watcher`, which hands it on to the trace that was current before.
+"""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax.extend.core import Primitive, set_current_trace, take_current_trace
+
+from jaxpool._hosts import jaxprs
+
+_EXPORT_FOLDER = os.path.join(os.path.dirname(jax.__file__), "_src", "export", "")
+# A part of the key of `jit`'s caches. Without it, an eager call of a function that is already
+# compiled would not reach the trace.
+_is_watched = jax.make_user_context(False)
+
+
+class Pending(NamedTuple):
+    """An operation that is about to run. It has the `primitive` and `params` of an equation."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    # Runs it on a list of operands, and returns a list of results.
+    proceed: Callable[[Sequence[Any]], list[Any]]
+    # For a `custom_jvp` or `custom_vjp`, JAX's `DebugInfo` on the function that has the rule.
+    custom_function: Any = None
+
+
+class Watcher(Protocol):
+    def on_operation(self, pending: Pending, operands: list[Any]) -> list[Any]:
+        """The operation's results. This runs in the outer trace, and so is not itself watched."""
+
+    def for_shard_map(self) -> Callable[[], "Watcher"]:
+        """Called at a `shard_map`. What it returns is called inside, and gives a watcher there."""
+
+
+def run_watched(watcher: Watcher, call: Callable[[], Any], *, owns_state: bool) -> Any:
+    """`call()`, with `watcher` at each operation.
+
+    Flax lets state change only under the trace that it was made in. With `owns_state`, the call
+    counts as a part of the caller's trace, and so may change the caller's models.
+    """
+    with take_current_trace() as parent:
+        trace = _WatchingTrace(parent, watcher, owns_state)
+    with set_current_trace(trace), _is_watched(True):
+        return call()
+
+
+class _WatchingTrace(jax.core.Trace):
+    def __init__(self, parent: Any, watcher: Watcher, owns_state: bool) -> None:
+        super().__init__()
+        self.parent_trace, self._watcher, self._owns_state = parent, watcher, owns_state
+        self._was_watched = _is_watched.value
+        self.requires_low = parent.requires_low
+        if owns_state:
+            self._weakref = parent._weakref
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.parent_trace, name)
+
+    def _show(self, pending: Pending, operands: Sequence[Any]) -> list[Any]:
+        with set_current_trace(self.parent_trace), _is_watched(self._was_watched):
+            return self._watcher.on_operation(pending, list(operands))
+
+    def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
+        def proceed(operands: Sequence[Any], **changed: Any) -> list[Any]:
+            results = self.parent_trace.process_primitive(primitive, operands, params | changed)
+            return list(results) if primitive.multiple_results else [results]
+
+        results = self._show(Pending(primitive, params, proceed), operands)
+        return results if primitive.multiple_results else results[0]
+
+    def stage_value(self, value: Any) -> Any:
+        def proceed(operands: Sequence[Any]) -> list[Any]:
+            return [self.parent_trace.stage_value(*operands)]
+
+        return self._show(Pending(jax.lax.copy_p, {}, proceed), [value])[0]
+
+    def _custom_rule(self, method: Any, primitive: Any, *rest: Any, **options: Any) -> Any:
+        *functions, operands = rest
+
+        def proceed(operands: Sequence[Any]) -> list[Any]:
+            return list(method(primitive, *functions, operands, **options))
+
+        return self._show(Pending(primitive, {}, proceed, functions[0].debug_info), operands)
+
+    def process_custom_jvp_call(self, *args: Any, **options: Any) -> Any:
+        return self._custom_rule(self.parent_trace.process_custom_jvp_call, *args, **options)
+
+    def process_custom_vjp_call(self, *args: Any, **options: Any) -> Any:
+        return self._custom_rule(self.parent_trace.process_custom_vjp_call, *args, **options)
+
+    def process_call(self, primitive: Any, function: Any, operands: Any, params: Any, /) -> Any:
+        # Such a call only groups operations. JAX 0.12 no longer has this method.
+        with set_current_trace(self):
+            return function.call_wrapped(*operands)
+
+    def process_shard_map(self, primitive: Any, body: Any, operands: Any, **params: Any) -> Any:
+        inner_watcher = self._watcher.for_shard_map()
+
+        def watched_body(*args: Any) -> Any:
+            return run_watched(inner_watcher(), lambda: body(*args), owns_state=self._owns_state)
+
+        with set_current_trace(self.parent_trace), _is_watched(self._was_watched):
+            return self.parent_trace.process_shard_map(primitive, watched_body, operands, **params)
+
+
+def calls_an_export_that_pools(pending: Pending) -> bool:
+    """`Exported.call` is a `custom_vjp`, whose caller has the export in a variable."""
+    if _EXPORT_FOLDER not in (getattr(pending.custom_function, "func_src_info", None) or ""):
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next(frame for frame in frames if frame.f_code.co_filename.startswith(_EXPORT_FOLDER))
+    return jaxprs.export_pools(caller.f_locals["exported"])
+
+
+def without_donation(pending: Pending) -> Pending:
+    """A `jit` that would use up the buffers of its operands leaves them whole."""
+    donated = pending.params.get("donated_invars", ())
+    if not any(donated):
+        return pending
+    proceed: Any = pending.proceed
+    kept = (False,) * len(donated)
+    return pending._replace(proceed=lambda operands: proceed(operands, donated_invars=kept))
+
+
+def undifferentiated_copy(ref: Any) -> Any:
+    """A new ref with the same value. Like a ref that is closed over, it carries no gradient."""
+    return jax.new_ref(ref[...], kind="no_grad_no_remat")
+
+
+def only_copies(pending: Pending, operands: Sequence[Any]) -> bool:
+    """Whether the operation is a copy, or a cast to the type that its operand already has."""
+    if pending.primitive.name != "convert_element_type":
+        return pending.primitive.name == "copy"
+    old, params = jax.typeof(operands[0]), pending.params
+    return (old.dtype, old.weak_type) == (params["new_dtype"], params["weak_type"])
