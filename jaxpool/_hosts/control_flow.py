@@ -47,7 +47,10 @@ def _jit(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Ext
     if extras:
         return _inlined(eqn, bodies, operands, extras)
     old = eqn.params["jaxpr"]
-    types, own = [var.aval for var in jaxprs.jaxpr_of(old).invars], set(map(id, old.consts))
+    own = set(map(id, old.consts))
+    # In JAX 0.10.2, the type of a mutable hijax value is not enough to trace with.
+    pairs = zip(old.in_avals, operands, strict=True)
+    types = [value if getattr(aval, "has_qdd", False) else aval for aval, value in pairs]
     body = traced = jax.make_jaxpr(lambda *operands: bodies[0](operands, {})[0])(*types)
     # Arrays that a hook closes over become operands, since they may be traced, or change.
     added = [array for array in traced.consts if id(array) not in own]

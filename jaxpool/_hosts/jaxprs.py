@@ -147,6 +147,9 @@ def bodies(eqn: Equation) -> list[Program]:
     if operation := eqn.params.get("_prim"):
         if is_program(body := getattr(operation, "jaxpr", None)):
             return [body]
+        if not has_custom_rule(eqn) and name_of(eqn) != "checkpoint":
+            # Another library's operation, such as the read of a Flax variable, is taken as a whole.
+            return []
 
         def expand(*operands: Any) -> list[Any]:
             return jax.tree.leaves(operation.expand(*operation.in_tree.unflatten(operands)))
@@ -232,7 +235,8 @@ def only_reads_refs(eqn: Equation) -> bool:
 
 
 def is_class_based(eqn: Equation) -> bool:
-    return "_prim" in eqn.params
+    """Whether `eqn` is a custom rule or a checkpoint, in the form that JAX is moving to."""
+    return "_prim" in eqn.params and only_calls(eqn)
 
 
 def asks_for_fast_products(eqn: Equation) -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state, take_current_trace
 
-from jaxpool._arguments.checks import is_traced
+from jaxpool._arguments.checks import holds_tracer, is_traced
 from jaxpool._arguments.dtypes import is_float
 from jaxpool._hosts import equinox, haiku, jaxprs, keras, linen, nnx, traces
 from jaxpool._hosts.jaxprs import Program
@@ -66,6 +66,8 @@ class _Protector:
         self.paths: ModulePaths | None = None
         # By the identity of a ref: the ref, and the one that is used in its place.
         self._refs: dict[int, tuple[Any, Any]] = {}
+        # Whether the call has used a ref, or has tried to donate an array.
+        self.was_needed = False
 
     def for_shard_map(self) -> Callable[[], "_Protector"]:
         return lambda: self
@@ -79,7 +81,9 @@ class _Protector:
             if body and any(isinstance(const, jax.Ref) for const in body.consts):
                 consts = [self._stand_in(const, only_reads=False) for const in body.consts]
                 return jax.core.eval_jaxpr(body.jaxpr, consts, *operands)
-            results = traces.without_donation(pending).proceed(operands)
+            harmless = traces.without_donation(pending)
+            results = harmless.proceed(operands)
+        self.was_needed |= harmless is not pending
         self._refs |= {id(ref): (ref, ref) for ref in results if isinstance(ref, jax.Ref)}
         return results
 
@@ -89,6 +93,7 @@ class _Protector:
             return jnp.asarray(value)
         if not isinstance(value, jax.Ref):
             return value
+        self.was_needed = True
         if id(value) not in self._refs and not only_reads:
             self._refs[id(value)] = value, traces.undifferentiated_copy(value)
         return self._refs.get(id(value), (value, value))[1]
@@ -133,16 +138,20 @@ class Call:
 
     def run(self, *arrays: Any) -> Any:
         """The call's result. `arrays` stand in for `shapes`."""
-        protector = _Protector()
+        return self.run_under(_Protector(), *arrays)
+
+    def run_under(self, protector: _Protector | None, *arrays: Any) -> Any:
 
         def on_copies() -> Any:
             fn, *args = parts = self._parts_with(arrays)
-            if marking.value:
+            if protector and marking.value:
                 protector.paths = ModulePaths(parts, id(sys._getframe()))
             count = len(args) - len(self._names)
             return fn(*args[:count], **dict(zip(self._names, args[count:], strict=True)))
 
         with _models_unchanged(models_in(self._parts), self._callers):
+            if protector is None:
+                return on_copies()
             return traces.run_watched(protector, on_copies, owns_state=False)
 
     def _parts_with(self, arrays: Sequence[Any]) -> list[Any]:
@@ -163,7 +172,18 @@ class Call:
 def changing_nothing(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` as a `Call`. Make this before the tool starts a trace of its own."""
     callers = _callers_traces()
-    return lambda *args: Call(fn, args, {}, callers).run()
+    is_watched = True
+
+    def call(*args: Any) -> Any:
+        nonlocal is_watched
+        # Watching makes eager operations several times slower, and finite differences take
+        # thousands of calls. So those go unwatched once one call has had no need of it.
+        protector = _Protector() if is_watched or holds_tracer(args) else None
+        result = Call(fn, args, {}, callers).run_under(protector)
+        is_watched = protector is not None and protector.was_needed
+        return result
+
+    return call
 
 
 @dataclasses.dataclass(frozen=True)

@@ -100,14 +100,16 @@ class _Swap(Edit):
     def __init__(self, ties: Any, select: SelectSite | None) -> None:
         self.key, self.has_selected = ("swap", ties), False
         self._ties, self._select = ties, select
+        self._windows: dict[int, dict[str, Any]] = {}
 
     def choose(self, found: Found) -> bool:
         if found.site.kind in ACTIVATIONS or not (self._select is None or self._select(found.site)):
             return False
         self.has_selected = True
-        if foreign_window(found) is None:
+        if (window := foreign_window(found)) is None:
             return False
         check_reach("select", found)
+        self._windows[found.site.index] = window
         return True
 
     def apply(self, found: Found, operands: list[Any], run: Run) -> list[Any]:
@@ -116,6 +118,6 @@ class _Swap(Edit):
             "min_pool": functools.partial(min_pool, ties=self._ties),
             "sum_pool": functools.partial(avg_pool, divisor_override=1),
         }
-        pool = functools.partial(pools[found.site.kind], **foreign_window(found) or {})
+        pool = functools.partial(pools[found.site.kind], **self._windows[found.site.index])
         y = marked(found.site.kind, pool, operands[0])
         return [dtypes.weak_like(y, found.output_type())]

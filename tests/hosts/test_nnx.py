@@ -340,3 +340,19 @@ def test_flax_still_has_what_a_twin_relies_on():
     module = Block()
     vars(module)["extra"] = 1
     assert nnx.clone(module).extra == 1
+
+
+@pytest.mark.parametrize("mode", quick_first(["jit", "grad", "inner jit"]))
+@pytest.mark.parametrize("name", ["hijax", "refs"])
+def test_jaxs_own_transforms_read_variables_that_are_closed_over(name, mode):
+    def scenario(wrap):
+        model = MODELS[name]()
+        model.eval()
+        inner = nnx.Sequential(model.linear, model.norm, pool)
+        if mode == "inner jit":
+            yield grad_of_sum(wrap(jax.jit(lambda x: inner(x))), X)
+        else:
+            call = functools.partial(loss, wrap(inner))
+            yield (jax.jit if mode == "jit" else jax.grad)(call)(X)
+
+    assert_harmless(scenario)
