@@ -61,7 +61,7 @@ def equinox_twin_class(cls: Any) -> type:
     # A static field carries the wrappers through flattening. In the class, they would stay in JAX's
     # registry of pytrees for good.
     field = sys.modules["equinox"].field(static=True, default=(), kw_only=True)
-    members = {"__call__": twins.wrapped_call(cls), "__hash__": hash_of, WRAPPERS: field}
+    members = {"__call__": twins.wrapped_call(cls.__call__), "__hash__": hash_of, WRAPPERS: field}
     members["__annotations__"] = {WRAPPERS: tuple}
     twin_class = twins.picklable_subclass(cls, equinox_twin_class, members)
     # Equinox has written its flattening by now. From here on the field counts as an `InitVar`,

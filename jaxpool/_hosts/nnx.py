@@ -9,7 +9,7 @@ import copy
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from jaxpool._hosts import twins
@@ -24,11 +24,23 @@ def is_module(value: Any) -> bool:
 
 
 def has_state(value: Any) -> bool:
-    return twins.is_instance(value, "flax.nnx", "Pytree", "Variable")
+    """Whether `value` is something that `copies` takes."""
+    is_nnx = twins.is_instance(value, "flax.nnx", "Pytree", "Variable")
+    return is_nnx and not _is_keras_class(type(value))
 
 
 def modules_by_path(model: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    return sys.modules["flax.nnx"].iter_modules(model)
+    """Unlike `nnx.iter_modules`, this takes a module that Flax could not flatten."""
+    pending, seen = collections.deque[Any]([((), model)]), set()
+    while pending:
+        path, node = pending.popleft()
+        children = vars(node) if is_module(node) else node
+        if isinstance(children, Mapping | list | tuple) and id(node) not in seen:
+            seen.add(id(node))
+            if is_module(node):
+                yield path, node
+            pairs = children.items() if isinstance(children, Mapping) else enumerate(children)
+            pending.extend(((*path, key), child) for key, child in pairs)
 
 
 def copies(objects: list[Any]) -> list[Any]:
@@ -61,7 +73,14 @@ def _with_new_containers(value: Any, memo: dict[int, Any]) -> Any:
 
 def subclass(cls: Any, build: Callable[[Any], type], members: dict[str, Any]) -> type:
     """A subclass that Flax treats as it does `cls`. Pickles make it again by `build(cls)`."""
-    return twins.picklable_subclass(cls, build, members, pytree=cls._pytree__is_pytree)
+    # Keras passes this option itself.
+    options = {} if _is_keras_class(cls) else {"pytree": cls._pytree__is_pytree}
+    return twins.picklable_subclass(cls, build, members, **options)
+
+
+def _is_keras_class(cls: Any) -> bool:
+    """Under `KERAS_NNX_ENABLED`, Keras's layers are NNX modules, which `fit` enters by `call`."""
+    return issubclass(cls, getattr(sys.modules.get("keras"), "Layer", ()))
 
 
 class _TwinAttributes(MutableMapping[str, Any]):
@@ -98,8 +117,9 @@ class _TwinAttributes(MutableMapping[str, Any]):
 @stored
 @functools.cache
 def nnx_twin_class(cls: Any) -> type:
+    method = "call" if _is_keras_class(cls) else "__call__"
     members = {
-        "__call__": twins.wrapped_call(cls),
+        method: twins.wrapped_call(getattr(cls, method)),
         "__dict__": property(_TwinAttributes),
         WRAPPERS: property(lambda s: _wrappers_by_twin.get(s, ()), _wrappers_by_twin.__setitem__),
         # `jax.jit` hashes the function that it is given, and a dataclass may not allow that.

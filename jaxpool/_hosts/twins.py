@@ -40,13 +40,13 @@ def call_wrapped(twin: Any, method: Callable[..., Any], /, *args: Any, **kwargs:
         _running_twins.reset(token)
 
 
-def wrapped_call(cls: Any) -> Callable[..., Any]:
-    """The `__call__` for a twin of `cls`."""
+def wrapped_call(bare: Callable[..., Any]) -> Callable[..., Any]:
+    """The method that a twin has in place of the method `bare`."""
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return call_wrapped(self, functools.partial(cls.__call__, self), *args, **kwargs)
+        return call_wrapped(self, functools.partial(bare, self), *args, **kwargs)
 
-    return functools.update_wrapper(call, cls.__call__, updated=())
+    return functools.update_wrapper(call, bare, updated=())
 
 
 def sharing_attributes(cls: Any, model: Any) -> Any:

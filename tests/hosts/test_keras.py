@@ -2,7 +2,10 @@
 
 import copy
 import importlib
+import os
 import pickle
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -312,3 +315,18 @@ def test_keras_still_has_what_the_tools_rely_on(keras, blocks):
     configs = [model.compile() or model._compile_config for _ in range(2)]
     assert configs[0] is not configs[1]
     assert {"train_function", "test_function", "predict_function"} <= set(vars(model))
+
+
+@slow
+def test_a_layer_that_is_an_nnx_module_too_is_hooked_in_fit(keras, tmp_path):
+    script = """
+import jaxpool, keras, numpy as np
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, "relu", False, "ones")])
+doubled = jaxpool.rewrite_gradients(model, lambda site: lambda grad, *_: 2 * grad)
+doubled.compile(keras.optimizers.SGD(0.125), "mae")
+doubled.fit(np.ones((1, 1)), np.zeros((1, 1)), verbose=0)
+print(model.get_weights()[0].item())
+"""
+    settings = {"KERAS_BACKEND": "jax", "KERAS_NNX_ENABLED": "true", "KERAS_HOME": str(tmp_path)}
+    command = [sys.executable, "-c", script]
+    assert subprocess.check_output(command, env=os.environ | settings, text=True) == "0.75\n"
