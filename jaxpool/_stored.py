@@ -18,11 +18,13 @@ _HOMES = {
     "equinox_twin_class": "_hosts.equinox",
     "Finding": "_tools.report.findings",
     "FirstDifference": "_tools.ports.matching",
+    "GradientChecks": "_tools.report.arguments",
     "GradientSummary": "_tools.report.summary",
     "hookable_class": "_tools.layers.nnx",
     "LayerGradients": "_tools.layers.gradients",
     "LayerHook": "_tools.layers.nnx",
     "nnx_twin_class": "_hosts.nnx",
+    "Origin": "_tools.report.origin",
     "Rewriter": "_tools.rewrite",
     "Row": "_tools.report.summary",
     "SavedArray": "_tools.saved",
@@ -35,9 +37,10 @@ _HOMES = {
 
 # The fields that a class has gained since it was first pickled, with the value for older pickles.
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
-    "GradientReport": {"unreached": ()},
+    "Finding": {"source": None, "operation": None},
+    "GradientReport": {"unreached": (), "skipped": (), "_checks": None},
     "Row": {"loops": ()},
-    "SavedArray": {"line": ""},
+    "SavedArray": {"line": "", "is_offloaded": False},
     "SummaryRow": {"dead_share": None, "non_finite_values": None},
 }
 

@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from test_package import PUBLIC
+from test_package import PUBLIC, public_fields
 
 ROOT = Path(__file__).parents[1]
 PAGES = "\n".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
@@ -46,7 +46,7 @@ def test_a_public_name_has_a_whole_entry(path):
     own = value.__doc__
     assert re.search(r"Examples:\n +>>> ", own)
     if not calls(value):
-        assert all(f" {field.name}: " in own for field in dataclasses.fields(value))
+        assert all(f" {name}: " in own for name in public_fields(value))
         return
     assert name in own.split("Examples:")[1]
     if inspect.isclass(value):

@@ -32,6 +32,10 @@ def signature(fn):
     return inspect.Signature(kept)
 
 
+def public_fields(cls):
+    return [field.name for field in dataclasses.fields(cls) if not field.name.startswith("_")]
+
+
 def public_api():
     for module in (importlib.import_module(f"jaxpool{suffix}") for suffix in PUBLIC):
         for name in module.__all__:
@@ -40,7 +44,7 @@ def public_api():
                 # The other classes are results, which users read and do not build.
                 is_layer = "__call__" in dir(value)
                 methods = (value.__init__, value.__call__) if is_layer else ()
-                fields = "" if is_layer else [field.name for field in dataclasses.fields(value)]
+                fields = "" if is_layer else public_fields(value)
                 yield f"{path}{''.join(str(signature(m)) for m in methods)}{fields}"
             elif callable(value):
                 yield f"{path}{signature(value)}{'.grad' * hasattr(value, 'grad')}"

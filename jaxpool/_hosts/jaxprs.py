@@ -48,10 +48,10 @@ class Part(NamedTuple):
     consts: Sequence[Any] = ()
 
 
-def as_part(closed: Program) -> Part:
+def as_part(program: Program) -> Part:
     """The same program as a value whose constants can be exchanged, on every version of JAX."""
-    jaxpr = closed.jaxpr
-    return Part(jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.constvars, closed.consts)
+    jaxpr, consts = jaxpr_of(program), getattr(program, "consts", ())
+    return Part(jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.constvars, consts)
 
 
 def as_one_equation(name: str, part: Part) -> Equation:

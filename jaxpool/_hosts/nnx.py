@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import jax
+
 from jaxpool._hosts import twins
 from jaxpool._hosts.twins import WRAPPERS, Wrapper
 from jaxpool._stored import stored
@@ -41,6 +43,17 @@ def modules_by_path(model: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
                 yield path, node
             pairs = children.items() if isinstance(children, Mapping) else enumerate(children)
             pending.extend(((*path, key), child) for key, child in pairs)
+
+
+def parameters(objects: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """Each `nnx.Param` in `objects`, with its path. Those of a copy come in the same order."""
+    nnx = sys.modules["flax.nnx"]
+    return [(path, node) for path, node in nnx.iter_graph(objects) if isinstance(node, nnx.Param)]
+
+
+def value_of(variable: Any) -> Any:
+    value = variable.get_value()
+    return value[...] if isinstance(value, jax.Ref) else value
 
 
 def copies(objects: list[Any]) -> list[Any]:

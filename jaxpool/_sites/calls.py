@@ -119,25 +119,30 @@ def _fits_jax(value: Any) -> bool:
 
 
 class Call:
-    """A call that changes no model, random stream or ref. Its arguments may be anything."""
+    """A call that changes no model, random stream or ref. Its arguments may be anything.
+
+    `run` takes an array for each of `inputs`, which are leaves or NNX parameters in the arguments;
+    and then for each `jax.ShapeDtypeStruct` there.
+    """
 
     def __init__(
         self,
         fn: Callable[..., Any],
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        inputs: Sequence[Any] = (),
         callers: _Traces | None = None,
     ) -> None:
         self._parts, self._names = [_opened(fn), *args, *kwargs.values()], list(kwargs)
         leaves = jax.tree.leaves(self._parts, nnx.has_state)
         self._modules = list(filter(nnx.has_state, leaves))
         self.shapes = [leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
+        self._inputs = [*inputs, *self.shapes]
         # As under `jit`, NumPy's floats become JAX's. But none is rounded, as float64 might be.
         self._numpy = [a for a in leaves if _fits_jax(a)]
         self._callers = callers or _callers_traces()
 
     def run(self, *arrays: Any) -> Any:
-        """The call's result. `arrays` stand in for `shapes`."""
         return self.run_under(_Protector(), *arrays)
 
     def run_under(self, protector: _Protector | None, *arrays: Any) -> Any:
@@ -156,9 +161,15 @@ class Call:
 
     def _parts_with(self, arrays: Sequence[Any]) -> list[Any]:
         """The function and its arguments, with copies of the NNX modules in them."""
-        pairs = zip(self._modules + self.shapes, [*nnx.copies(self._modules), *arrays], strict=True)
-        stand_ins = {id(old): new for old, new in pairs}
-        stand_ins |= {id(array): jnp.asarray(array) for array in self._numpy}
+        copies = nnx.copies(self._modules)
+        stand_ins = {id(array): jnp.asarray(array) for array in self._numpy}
+        stand_ins |= zip(map(id, self._inputs), arrays, strict=True)
+        if any(map(nnx.has_state, self._inputs)):
+            pairs = zip(nnx.parameters(self._modules), nnx.parameters(copies), strict=True)
+            for (_, original), (_, copy) in pairs:
+                if id(original) in stand_ins:
+                    copy.set_value(stand_ins[id(original)])
+        stand_ins |= zip(map(id, self._modules), copies, strict=True)
 
         def replaced(part: Any) -> Any:
             leaves, structure = jax.tree.flatten(part, nnx.has_state)
@@ -179,7 +190,7 @@ def changing_nothing(fn: Callable[..., Any]) -> Callable[..., Any]:
         # Watching makes eager operations several times slower, and finite differences take
         # thousands of calls. So those go unwatched once one call has had no need of it.
         protector = _Protector() if is_watched or holds_tracer(args) else None
-        result = Call(fn, args, {}, callers).run_under(protector)
+        result = Call(fn, args, {}, callers=callers).run_under(protector)
         is_watched = protector is not None and protector.was_needed
         return result
 
@@ -188,7 +199,7 @@ def changing_nothing(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A call as a program. It closes over the call's arrays, and takes one for each of `shapes`."""
+    """A call as a program. It takes the arrays that `Call.run` does, and closes over the rest."""
 
     shapes: list[jax.ShapeDtypeStruct]
     program: Program
@@ -202,9 +213,17 @@ class Traced:
         return self.structure.unflatten(next(pending) if a is None else a for a in self.leaves)
 
 
-def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
-    """Run the Python code of a call once, and compute and change nothing."""
-    call, found = Call(fn, args, kwargs), []
+def trace(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    inputs: Sequence[tuple[Any, Any]] = (),
+) -> Traced:
+    """Run the Python code of a call once, and compute and change nothing.
+
+    `inputs` are as in `Call`, each with its value.
+    """
+    call, found = Call(fn, args, kwargs, [holder for holder, _ in inputs]), []
 
     def flat(*arrays: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(call.run(*arrays))
@@ -213,5 +232,5 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -
 
     # Without `jit`, JAX's activations would leave no names in the program.
     with marking(True), jax.disable_jit(False):
-        program = jax.make_jaxpr(flat)(*call.shapes)
+        program = jax.make_jaxpr(flat)(*(value for _, value in inputs), *call.shapes)
     return Traced(call.shapes, program, *found[0])

@@ -44,8 +44,7 @@ def outlined(program: Program, functions: Iterable[str], *, is_differentiated: b
         *others, result = made
         results = [result, *(var for var in others if last_use.get(id(var), 0) >= stop)]
         eqns.append(jaxprs.as_one_equation(name, Part(operands, results, run)))
-    consts = getattr(program, "consts", ())
-    return Part(jaxpr.invars, jaxpr.outvars, eqns, jaxpr.constvars, consts)
+    return jaxprs.as_part(program)._replace(eqns=eqns)
 
 
 def _runs(eqns: list[Equation], cores: dict[str, Any], is_differentiated: bool) -> Iterator[_Run]:

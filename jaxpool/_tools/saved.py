@@ -34,6 +34,7 @@ class SavedArray:
         is_argument: Whether it is an argument, which the caller holds anyway.
         line: `"file:line"` of the user's code that made it; or `"arguments"`, `"closed over"` or
             `"constant"`.
+        is_offloaded: Whether it is kept in the host's memory, as a checkpoint's policy may ask.
     """
 
     shape: tuple[int, ...]
@@ -42,6 +43,7 @@ class SavedArray:
     source: str
     is_argument: bool
     line: str
+    is_offloaded: bool
 
 
 @stored
@@ -57,33 +59,46 @@ class SavedReport:
 
     @property
     def nbytes(self) -> int:
-        """Their total size in bytes."""
-        return sum(entry.nbytes for entry in self.entries)
+        """The total size in bytes of those that stay on the device."""
+        return sum(entry.nbytes for entry in self.entries if not entry.is_offloaded)
+
+    @property
+    def offloaded_nbytes(self) -> int:
+        """The total size in bytes of those that go to the host."""
+        return sum(entry.nbytes for entry in self.entries if entry.is_offloaded)
+
+    def _offloaded_line(self) -> str:
+        size = self.offloaded_nbytes
+        return f"\nThe total leaves out {size:,} bytes that are offloaded to the host." * bool(size)
 
     def table(self) -> str:
         """Every entry, the largest first, and their total."""
         rows = [("shape", "dtype", "bytes", "source")]
         entries = sorted(self.entries, key=lambda entry: -entry.nbytes)
-        rows += [(str(e.shape), str(e.dtype), f"{e.nbytes:,}", e.source) for e in entries]
+        for entry in entries:
+            source = entry.source + " (offloaded)" * entry.is_offloaded
+            rows.append((str(entry.shape), str(entry.dtype), f"{entry.nbytes:,}", source))
         rows += [("total", "", f"{self.nbytes:,}", "")]
-        return tables.as_text(rows, "<<><")
+        return tables.as_text(rows, "<<><") + self._offloaded_line()
 
     def __repr__(self) -> str:
         if len(self.entries) <= _MOST_ENTRIES_PRINTED:
             return self.table()
         by_line: dict[str, list[int]] = {}
-        for entry in self.entries:
+        on_device = [entry for entry in self.entries if not entry.is_offloaded]
+        for entry in on_device:
             by_line.setdefault(entry.line or entry.source, []).append(entry.nbytes)
         ranked = sorted(by_line.items(), key=lambda pair: -sum(pair[1]))
         groups = [(os.path.basename(line), sizes) for line, sizes in ranked[:10]]
         if rest := [size for _, sizes in ranked[10:] for size in sizes]:
             groups.append((f"{len(ranked) - 10} other lines", rest))
-        groups.append(("total", [entry.nbytes for entry in self.entries]))
+        groups.append(("total", [entry.nbytes for entry in on_device]))
         rows = [("source", "arrays", "bytes", "share")] + [
             (name, str(len(sizes)), f"{sum(sizes):,}", f"{sum(sizes) / (self.nbytes or 1):.0%}")
             for name, sizes in groups
         ]
-        return tables.as_text(rows, "<>>>") + "\n.table() and .entries list every array."
+        text = tables.as_text(rows, "<>>>") + self._offloaded_line()
+        return text + "\n.table() and .entries list every array."
 
 
 class _Origin(NamedTuple):
@@ -141,7 +156,8 @@ def _entry(origin: _Origin, argument: str | None, caller: Any) -> SavedArray:
         if outermost := tracebacks.line_in_trace(origins_tracebacks[-1]):
             source += f" at {os.path.basename(outermost)}"
     nbytes = math.prod(aval.shape) * aval.dtype.itemsize
-    return SavedArray(aval.shape, aval.dtype, nbytes, source, argument is not None, line)
+    is_argument, is_offloaded = argument is not None, aval.memory_space == jax.memory.Space.Host
+    return SavedArray(aval.shape, aval.dtype, nbytes, source, is_argument, line, is_offloaded)
 
 
 def saved_for_backward(fn: Callable[..., Any], *args: Any) -> SavedReport:
@@ -157,7 +173,7 @@ def saved_for_backward(fn: Callable[..., Any], *args: Any) -> SavedReport:
             is differentiated; other Python values are passed as they are.
 
     Returns:
-        A report that prints as a table. `.nbytes` is the total of its `.entries`.
+        A report that prints as a table. `.nbytes` is the total of its `.entries` on the device.
 
     Examples:
         >>> x = jax.ShapeDtypeStruct((64, 224, 224, 20), "float32")

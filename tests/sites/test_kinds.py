@@ -130,7 +130,8 @@ def test_a_masked_mean_takes_its_input_and_not_its_mask():
 
 
 def test_an_error_says_when_more_kinds_would_help():
-    for call in (gradient_report, lambda fn, x: rewrite_gradients(fn, print)(x)):
+    report = functools.partial(gradient_report, select=print)
+    for call in (report, lambda fn, x: rewrite_gradients(fn, print)(x)):
         with pytest.raises(ValueError, match=r'For more kinds, pass kinds="all"'):
             call(lambda x: jnp.mean(x, 0).sum(), X)
 

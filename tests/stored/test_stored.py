@@ -130,7 +130,8 @@ def test_pickles_of_wrapped_models_keep_their_sites(kind, request):
 
 def test_pickled_findings_and_other_results_keep_their_values():
     stored = format_3("results")
-    assert stored["report"].findings() == [stored["finding"]]
+    assert [finding.site for finding in stored["report"].findings()] == [stored["finding"].site]
+    assert "1 of 2 features" in str(stored["finding"]) and stored["finding"].source is None
     assert (stored["finding"].kind, stored["finding"].site.kind) == ("dead", "relu")
     assert "1 of 2 features" in str(stored["report"])
     assert stored["summary"].rows[0].dead_share == 0.5

@@ -118,8 +118,8 @@ def test_swapping_reaches_inside_a_while_loop():
     [
         (lambda fn: swap_pools(fn)(X), unknown),
         (lambda fn: rewrite_gradients(fn, lambda site: print)(X), looped),
-        (lambda fn: gradient_report(fn, X), looped),
-        (lambda fn: gradient_report(fn, X), sharded),
+        (lambda fn: gradient_report(fn, X, select=bool), looped),
+        (lambda fn: gradient_report(fn, X, select=bool), sharded),
     ],
 )
 def test_a_site_out_of_reach_is_listed_and_refused(tool, inside):

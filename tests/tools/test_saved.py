@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 from helpers import EVERY, f32, normal
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxpool import avg_pool, global_max_pool, max_pool, saved_for_backward
 
@@ -147,3 +148,21 @@ def test_a_long_report_names_the_lines_that_hold_most(wrap):
         ["total", "60", "150,000", "100%"],
     ]
     assert len(report.entries) == len(report.table().splitlines()) - 2 == 60
+
+
+@pytest.mark.parametrize("steps", [None, 3])
+def test_what_is_offloaded_is_not_the_devices(steps):
+    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=["hidden"],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+    layer = jax.checkpoint(lambda x: jnp.sin(checkpoint_name(2 * x, "hidden")), policy=policy)
+
+    def scanned(x):
+        return jax.lax.scan(lambda x, _: (layer(x), None), x, length=steps)[0]
+
+    report = saved_for_backward(scanned if steps else layer, jnp.ones(100))
+    assert (report.nbytes, report.offloaded_nbytes) == (0, 400 * (steps or 1))
+    assert "offloaded to the host" in str(report)

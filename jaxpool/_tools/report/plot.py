@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxpool._tools.report.findings import Marked, Visit
+from jaxpool._tools.report.findings import Marked
+from jaxpool._tools.report.visits import Visit
 
 
 def plot_norms(visits: list[Visit], findings: list[Marked], ax: Any) -> Any:
@@ -23,10 +24,12 @@ def plot_norms(visits: list[Visit], findings: list[Marked], ax: Any) -> Any:
     ax.plot(norms, marker="o", markersize=4)
     ax.xaxis.set_major_locator(pyplot.MaxNLocator(integer=True))
     depths = {visit: depth for depth, visit in enumerate(visits)}
-    kinds = list(dict.fromkeys(finding.kind for finding, _ in findings))
+    # A finding that shows at no site is marked at the loss's end.
+    marks = [(finding.kind, depths[visit] if visit else len(visits)) for finding, visit in findings]
+    kinds = list(dict.fromkeys(kind for kind, _ in marks))
     for colour, kind in enumerate(kinds, 1):
-        for i, visit in enumerate(visit for finding, visit in findings if finding.kind == kind):
-            ax.axvline(depths[visit], color=f"C{colour}", ls="--", label=None if i else kind)
+        for i, depth in enumerate(depth for its_kind, depth in marks if its_kind == kind):
+            ax.axvline(depth, color=f"C{colour}", ls="--", label=None if i else kind)
     if findings:
         ax.legend()
     return ax

@@ -1,35 +1,33 @@
 """The values and gradients at every site of a loss."""
 
 import dataclasses
-import functools
 import html
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.extend.core import unmapped_aval
 
 from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.callables import check_callable
-from jaxpool._hosts import jaxprs
 from jaxpool._sites.calls import Traced, trace
 from jaxpool._sites.choosing import SelectSite, check_reach, nothing_chosen, obstacle
 from jaxpool._sites.kinds import Kinds, parse_kinds
-from jaxpool._sites.replay import Replay, as_it_was
-from jaxpool._sites.search import Block, Found, Site, search
-from jaxpool._sites.zeros import add_to, has_gradient, zero_like_batch, zeros_of
-from jaxpool._tools.report.findings import Finding, Marked, Visit, diagnose, visits_in_order
-from jaxpool._tools.report.plot import plot_norms
-from jaxpool._tools.report.summary import (
-    GradientSummary,
-    Row,
-    checked_feature_axis,
-    summarize,
+from jaxpool._sites.search import Found, Site, search
+from jaxpool._sites.zeros import has_gradient
+from jaxpool._tools.report.arguments import (
+    GradientChecks,
+    differentiated_where_possible,
+    floats_in,
+    parse_argnums,
 )
-from jaxpool._tools.report.ties import can_count_ties, tie_share
+from jaxpool._tools.report.findings import Finding, Marked, diagnose
+from jaxpool._tools.report.origin import find_origin
+from jaxpool._tools.report.plot import plot_norms
+from jaxpool._tools.report.records import record
+from jaxpool._tools.report.summary import GradientSummary, Row, checked_feature_axis, summarize
+from jaxpool._tools.report.visits import Visit, visits_in_order
 
 
 @jax.tree_util.register_dataclass
@@ -43,6 +41,7 @@ class GradientReport:
         rows: One for each selected site.
         unreached: With no `select`, the sites that have no row, each with what it lies inside:
             `"while"`, `"shard_map"` or `"grad"`, say.
+        skipped: The names of the floats in `argnums` in which JAX cannot differentiate the loss.
 
     Examples:
         >>> report = gradient_report(lambda x: jax.nn.relu(x).sum(), jnp.array([-1.0, 2.0]))
@@ -54,6 +53,8 @@ class GradientReport:
     aux: Any
     rows: tuple[Row, ...]
     unreached: tuple[tuple[Site, str], ...] = dataclasses.field(metadata={"static": True})
+    skipped: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    _checks: GradientChecks | None
 
     def summary(self, *, feature_axis: int = -1) -> GradientSummary:
         """Only scalars, so that it can leave a jitted training step at little cost.
@@ -62,7 +63,7 @@ class GradientReport:
             feature_axis: The axis of an activation's input along which its units lie.
         """
         axis = checked_feature_axis(feature_axis, self.rows)
-        return GradientSummary(tuple(summarize(row, axis) for row in self.rows))
+        return summarize(self.rows, axis)
 
     def findings(self, *, feature_axis: int = -1) -> list[Finding]:
         """What is wrong with the gradient: causes, not their consequences. None if it is healthy.
@@ -72,7 +73,7 @@ class GradientReport:
         Args:
             feature_axis: As in `summary`.
         """
-        return [finding for finding, _ in _diagnosis(self.rows, feature_axis)[1]]
+        return [finding for finding, _ in self._diagnosis(feature_axis)[1]]
 
     def plot(self, ax: Any = None, *, feature_axis: int = -1) -> Any:
         """Draw the gradient's norm by depth, with the findings, and return Matplotlib's `Axes`.
@@ -81,15 +82,27 @@ class GradientReport:
             ax: Where to draw. The default is a new figure.
             feature_axis: As in `summary`.
         """
-        return plot_norms(*_diagnosis(self.rows, feature_axis), ax)
+        return plot_norms(*self._diagnosis(feature_axis), ax)
+
+    def _diagnosis(self, feature_axis: int) -> tuple[list[Visit], list[Marked]]:
+        if checks.holds_tracer((self.loss, self.rows, self._checks)):
+            raise TypeError(
+                "findings and plot need concrete values, and this report is traced. Return the "
+                "report from the jitted function, or log report.summary().as_dict()."
+            )
+        axis, visits = checked_feature_axis(feature_axis, self.rows), visits_in_order(self.rows)
+        return visits, diagnose(self.loss, self._checks, self.rows, visits, axis)
 
     def _texts(self) -> list[str]:
-        findings = [] if checks.holds_tracer(self.rows) else self.findings()
+        findings = (
+            [] if checks.holds_tracer((self.loss, self.rows, self._checks)) else self.findings()
+        )
         left_out = (
             f"Left out: {site}, which cannot be reached inside {holder}."
             for site, holder in self.unreached
         )
-        return [*left_out, *map(str, findings)]
+        skipped = f"Not checked, since JAX cannot differentiate in them: {', '.join(self.skipped)}."
+        return [*left_out, *[skipped] * bool(self.skipped), *map(str, findings)]
 
     def __repr__(self) -> str:
         return "\n".join([repr(self.summary()), *self._texts()])
@@ -99,34 +112,13 @@ class GradientReport:
         return self.summary()._repr_html_() + "".join(texts)
 
 
-def _diagnosis(rows: tuple[Row, ...], feature_axis: int) -> tuple[list[Visit], list[Marked]]:
-    if checks.holds_tracer(rows):
-        raise TypeError(
-            "findings and plot need concrete values, and this report is traced. Return the "
-            "report from the jitted function, or log report.summary().as_dict()."
-        )
-    axis, visits = checked_feature_axis(feature_axis, rows), visits_in_order(rows)
-    return visits, diagnose(visits, axis)
-
-
-class _Record(NamedTuple):
-    """What a site reports. It goes in as zeros, and comes back with the site's values.
-
-    The first two zeros are added to the input and the output, so their gradients are the site's.
-    """
-
-    input: Array
-    output: Any
-    taken: Array
-    tie_share: Array | None
-
-
 def gradient_report(
     loss_fn: Callable[..., Any],
     *args: Any,
     select: SelectSite | None = None,
     has_aux: bool = False,
     kinds: Kinds = None,
+    argnums: int | Sequence[int] = 0,
 ) -> GradientReport:
     """Run `loss_fn(*args)`, and keep the values and gradients at its pools and activations.
 
@@ -138,9 +130,12 @@ def gradient_report(
             can be reached.
         has_aux: Whether `loss_fn` returns a pair: the loss, and anything else.
         kinds: As in [`jaxpool.find_sites`][].
+        argnums: As in `jax.grad`. The gradient in the floats of these arguments, or in the
+            parameters of an NNX model among them, is checked for NaN, infinity and underflow.
 
     Returns:
         The loss, and a row for each site, whose arrays have the shapes of its input and output.
+        A loss with no site gives no rows.
 
     Examples:
         >>> def loss(x):
@@ -152,36 +147,36 @@ def gradient_report(
     check_callable(loss_fn=loss_fn, **({} if select is None else {"select": select}))
     has_aux = checks.flag("has_aux", has_aux)
     chosen_kinds = parse_kinds(kinds)
-    traced = trace(loss_fn, args, {})
-    _check_result(traced, has_aux)
-    block = search(traced.program, chosen_kinds)
-    chosen, unreached = _choose(block.everything, select, chosen_kinds)
+    floats = floats_in(args, parse_argnums(argnums, len(args)))
+    traced = trace(loss_fn, args, {}, [(each.holder, each.value) for each in floats])
     if traced.shapes:
         raise TypeError(
             f"args hold {traced.shapes[0]}, which has no values. Pass an array, or put "
             "jax.eval_shape around this call."
         )
+    _check_result(traced, has_aux)
+    block = search(traced.program, chosen_kinds)
+    chosen, unreached = _choose(block.everything, select, chosen_kinds)
+    values = [each.value for each in floats]
 
-    def loss(zeros: dict[int, _Record]) -> tuple[Array, Any]:
-        outputs, records = Replay(zeros, _record, key="report").run(block, [], zeros)
+    def loss_among(outputs: list[Any]) -> Array:
         result = traced.unflatten(outputs)
-        return result[0] if has_aux else result, (outputs, records)
+        return result[0] if has_aux else result
 
-    types = {found.site.index: _record_type(found) for found in chosen}
-    with dtypes.allowing_types([*jax.tree.leaves(types), *traced.program.out_avals]):
-        zeros = zeros_of(types, zero_like_batch(traced.program.consts))
-        grads, (outputs, records) = jax.grad(loss, has_aux=True)(zeros)
-    result, rows = traced.unflatten(outputs), []
-    loops = _loops(block)
-    for found in chosen:
-        (x, y, taken, ties), grad = records[found.site.index], grads[found.site.index]
-        rows.append(
-            Row(
-                found.site, x, y, grad.input, grad.output, taken != 0, ties, loops[found.site.index]
-            )
+    types = [t for found in chosen for t in (found.input_type, *found.result_types)]
+    with dtypes.allowing_types([*types, *values, *traced.program.out_avals]):
+        recorded, used = differentiated_where_possible(
+            lambda used: record(block, chosen, values, used, loss_among), len(floats)
         )
-    value, aux = result if has_aux else (result, None)
-    return GradientReport(value, aux, tuple(rows), unreached)
+        result = traced.unflatten(recorded.outputs)
+        loss, aux = result if has_aux else (result, None)
+        names = tuple(floats[i].name for i in used)
+        found = GradientChecks.of(names, recorded.input_grads, recorded.underflows)
+        if not checks.holds_tracer((loss, found)) and not (jnp.isfinite(loss) and found.are_finite):
+            origin = find_origin(traced.program, values, used, loss_among, args)
+            found = dataclasses.replace(found, origin=origin)
+    skipped = tuple(each.name for i, each in enumerate(floats) if each.name not in names)
+    return GradientReport(loss, aux, recorded.rows, unreached, skipped, found)
 
 
 def _choose(
@@ -191,27 +186,13 @@ def _choose(
     barred = ["while", "shard_map"]
     if select is None:
         obstacles = [(found, obstacle(found, barred)) for found in everything]
-        chosen = [found for found, holder in obstacles if holder is None] or everything
         unreached = tuple((found.site, holder) for found, holder in obstacles if holder)
-    else:
-        chosen, unreached = [found for found in everything if select(found.site)], ()
-    if not chosen:
+        return [found for found, holder in obstacles if holder is None], unreached
+    if not (chosen := [found for found in everything if select(found.site)]):
         raise nothing_chosen("select", [found.site for found in everything], kinds)
     for found in chosen:
         check_reach("select", found, barred)
-    return chosen, unreached
-
-
-def _loops(block: Block, around: tuple[Any, ...] = ()) -> dict[int, tuple[Any, ...]]:
-    """The scans around each site, outermost first."""
-    loops = {found.site.index: around for found in block.sites.values()}
-    for place, bodies in block.bodies.items():
-        eqn = jaxprs.jaxpr_of(block.program).eqns[place]
-        for body in bodies:
-            is_scan = jaxprs.scan_length(eqn) is not None
-            own = [(body.everything[0].site.index, jaxprs.runs_backwards(eqn))] if is_scan else []
-            loops |= _loops(body, (*around, *own))
-    return loops
+    return chosen, ()
 
 
 def _check_result(traced: Traced, has_aux: bool) -> None:
@@ -227,38 +208,3 @@ def _check_result(traced: Traced, has_aux: bool) -> None:
     ):
         mend = "Pass has_aux=True." if is_pair and not has_aux else "Sum or average it."
         raise TypeError(f"loss_fn must return one float, got {loss}. {mend}")
-
-
-def _record_type(found: Found) -> _Record:
-    scalar = jax.core.ShapedArray((), np.float32)
-    ties = scalar if can_count_ties(found) else None
-    types: Any = [found.input_type, found.output_type(), scalar, ties]
-    types = jax.tree.map(functools.partial(_on_mesh, jax.sharding.get_abstract_mesh()), types)
-    for _, length in reversed(found.position.holders):
-        if length is not None:
-            types = jax.tree.map(functools.partial(unmapped_aval, length, 0), types)
-    return _Record(*types)
-
-
-def _on_mesh(mesh: Any, aval: Any) -> Any:
-    """Inside `auto_axes`, a site has another mesh than the report. Its record is replicated."""
-    if mesh.empty or aval.sharding.mesh.empty or aval.sharding.mesh == mesh:
-        return aval
-    return aval.update(sharding=jax.NamedSharding(mesh, jax.P()))
-
-
-def _moved_to(mesh: Any, record: _Record) -> _Record:
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.tree.map(lambda a: jax.sharding.reshard(a, jax.P()), record)
-
-
-def _record(found: Found, operands: list[Any], zeros: _Record) -> tuple[list[Any], _Record]:
-    outer, own = jax.typeof(zeros.input).sharding.mesh, jax.sharding.get_abstract_mesh()
-    is_moved = not (outer.empty or own.empty or outer == own)
-    zeros = _moved_to(own, zeros) if is_moved else zeros
-    x = operands[found.operand] = operands[found.operand] + zeros.input
-    y, indices = found.split(as_it_was(found.eqn, operands))
-    ties = None if zeros.tie_share is None else zeros.tie_share + tie_share(found, operands)
-    y = add_to(y, zeros.output)
-    record = _Record(x, y, zeros.taken + 1, ties)
-    return [*jax.tree.leaves(y), *indices], _moved_to(outer, record) if is_moved else record

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -67,7 +68,7 @@ class SummaryRow:
         tie_share: For a max or min pool, the share of windows with several winners; else `None`.
         taken: False in a branch of `cond` that never ran.
         dead_share: For an activation, of the features that get a gradient, the share that pass
-            none on, from any example or position; else `None`. In a `scan`, over all its steps.
+            on under a thousandth of it, at every example, position and step; else `None`.
         non_finite_values: How many entries of the input and the output are NaN or infinite.
     """
 
@@ -111,7 +112,7 @@ class GradientSummary:
 
 
 def checked_feature_axis(axis: Any, rows: Sequence[Row]) -> int:
-    rank = max(1, *(len(row.site.input_shape) for row in rows))
+    rank = max([1, *(len(row.site.input_shape) for row in rows)])
     valid = range(-rank, rank)
     if isinstance(axis, bool) or not isinstance(axis, int | np.integer) or axis not in valid:
         raise (ValueError if isinstance(axis, int | np.integer) else TypeError)(
@@ -122,16 +123,43 @@ def checked_feature_axis(axis: Any, rows: Sequence[Row]) -> int:
 
 
 def own_feature_axis(site: Site, axis: int) -> int | None:
-    """Counted from the end; `None` where a site has no units that can die."""
+    """`axis`, counted from the end of the site's input; `None` if it has no units that can die."""
     rank = len(site.input_shape)
     is_elementwise = site.kind in ACTIVATIONS and site.input_shape == site.output_shape
     return axis % rank - rank if is_elementwise and -rank <= axis < rank else None
 
 
-def summarize(row: Row, feature_axis: int) -> SummaryRow:
-    arrays = row.input, row.output, row.grad_input, row.grad_output, row.taken, row.tie_share
-    with dtypes.allowing_types([row.input]):
-        return SummaryRow(row.site, *_numbers(own_feature_axis(row.site, feature_axis), *arrays))
+def gradients_passed_on(rows: Sequence[Row]) -> list[Any]:
+    """Each row's `grad_input`, with that of a neighbouring ReLU whose input is the opposite.
+
+    A parametric ReLU may be written as `relu(x) - slope * relu(-x)`. Its unit is alive if either
+    of the two passes a gradient.
+    """
+    totals = [row.grad_input for row in rows]
+    for i, (first, second) in enumerate(itertools.pairwise(rows)):
+        are_relus = {first.site.kind, second.site.kind} <= {"relu", "relu6"}
+        if are_relus and jax.typeof(first.input) == jax.typeof(second.input):
+            where = np.where if isinstance(first.input, np.ndarray) else jnp.where
+            is_opposite = first.input == -second.input
+            totals[i] = totals[i] - where(is_opposite, second.grad_input, 0)
+            totals[i + 1] = totals[i + 1] - where(is_opposite, first.grad_input, 0)
+    return totals
+
+
+def passes_gradient(arriving: Any, leaving: Any) -> Any:
+    """Per element, whether a gradient arrives, and a thousandth of it or more goes on."""
+    return (arriving != 0) & (leaving != 0) & ~(1000 * abs(leaving) < abs(arriving))
+
+
+def summarize(rows: Sequence[Row], feature_axis: int) -> GradientSummary:
+    def summary_of(row: Row, passed_on: Array) -> SummaryRow:
+        gradients = row.grad_input, row.grad_output, passed_on
+        axis = own_feature_axis(row.site, feature_axis)
+        numbers = _numbers(axis, row.input, row.output, *gradients, row.taken, row.tie_share)
+        return SummaryRow(row.site, *numbers)
+
+    with dtypes.allowing_types([row.input for row in rows]):
+        return GradientSummary(tuple(map(summary_of, rows, gradients_passed_on(rows))))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -141,6 +169,7 @@ def _numbers(
     y: Any,
     grad_input: Array,
     grad_output: Any,
+    passed_on: Array,
     taken: Array,
     tie_share: Array | None,
 ) -> Any:
@@ -155,7 +184,8 @@ def _numbers(
     dead_share = None
     if feature_axis is not None:
         others = tuple(axis for axis in own_axes if axis != x.ndim + feature_axis)
-        reached, alive = ((grad != 0).any(others) for grad in (grad_output, grad_input))
+        reached = (grad_output != 0).any(others)
+        alive = passes_gradient(grad_output, passed_on).any(others)
         dead_share = (reached & ~alive).sum(dtype=np.float32) / jnp.maximum(
             reached.sum(dtype=np.float32), 1
         )
@@ -172,7 +202,7 @@ def _numbers(
 
 
 def _norm(grad: Array) -> Array:
-    """Scaled, because the squares of a vanishing or exploding gradient do not fit a float."""
+    """The Euclidean norm. It is scaled, since a tiny or huge gradient's squares fit no float."""
     sizes = jnp.abs(dtypes.widened(grad))
     peak = sizes.max(initial=0)
     scale = jnp.where((peak > 0) & jnp.isfinite(peak), jnp.sqrt(peak), 1)
@@ -192,7 +222,7 @@ def _cells(row: SummaryRow) -> list[str]:
 
 
 def _number(value: Any, form: str) -> str:
-    """A value may also be traced, or have the axis of a `vmap`."""
+    """`value` as text. It may be traced, or have the axis of a `vmap`."""
     if value is None:
         return ""
     if checks.is_traced(value) or not hasattr(value, "ravel"):

@@ -124,9 +124,79 @@ def test_padding_with_minus_infinity_is_healthy():
 
 
 def test_a_root_at_zero_lies_between_two_lines():
-    broken = report(lambda x: mlp(x, between=jnp.sqrt), X)
+    broken = report(lambda x: mlp(x, between=lambda x: x + jnp.sqrt(x - x)), X)
     assert found(broken) == [("non_finite_gradient", 1)]
     assert all(row.site.source in broken.findings()[0].text for row in broken.rows[1:])
+    assert "outside jit" in broken.findings()[0].text and broken.findings()[0].source is None
+
+
+def test_an_infinite_gradient_that_a_relu_stops_is_no_finding():
+    healthy = report(lambda x: mlp(x, between=jnp.sqrt), X)
+    assert healthy.summary().rows[1].non_finite and healthy.findings() == []
+
+
+def test_with_no_argument_the_first_site_stands_for_the_parameters():
+    broken = gradient_report(lambda: jnp.sqrt(jnp.tanh(f32([0, 1]))).sum())
+    assert found(broken) == [("non_finite_gradient", 0)]
+
+
+def test_saturated_units_are_dead():
+    broken = report(lambda x: jax.nn.sigmoid(x + 0.15 * HALF_DEAD).sum(), X)
+    assert found(broken) == [("dead", 0)] and broken.summary().rows[0].dead_share == 0.5
+    (finding,) = broken.findings()
+    assert "16 of 32" in finding.text and "all 64 examples" in finding.text
+    assert (finding.source, finding.operation) == (finding.site.source, "sigmoid")
+
+
+@pytest.mark.parametrize(
+    ("examples", "off", "is_dead"), [(3, 16, False), (3, 31, False), (3, 32, True), (16, 16, True)]
+)
+def test_the_positions_of_a_few_images_are_not_many_examples(examples, off, is_dead):
+    x = normal((examples, 7, 7, 32)) - 100 * (np.arange(32, dtype=np.float32) < off)
+    assert found(gradient_report(lambda x: jax.nn.relu(x).sum(), x)) == [("dead", 0)] * is_dead
+
+
+def test_nan_padding_under_a_mask_is_no_finding_and_hides_none():
+    mask = np.arange(4)[:, None] < 3
+    x = np.where(mask, normal((32, 4, 32)), np.nan)
+
+    def loss(bias, x):
+        return jaxpool.global_avg_pool(jax.nn.relu(x + bias), 1, mask=mask[None]).sum()
+
+    assert found(gradient_report(loss, 0 * HALF_DEAD, x)) == []
+    assert found(gradient_report(loss, HALF_DEAD, x)) == [("dead", 0)]
+
+
+@slow
+@pytest.mark.parametrize("sign", [1, -1])
+def test_kerass_prelu_is_alive_on_either_side(keras, sign):
+    prelu = keras.layers.PReLU(keras.initializers.Constant(0.25))
+    prelu.build(X.shape)
+    healthy = gradient_report(lambda x: prelu(x + sign * HALF_DEAD).sum(), X)
+    assert healthy.findings() == [] and not any(row.dead_share for row in healthy.summary().rows)
+
+
+@pytest.mark.parametrize(
+    ("scale", "is_lost"), [(1e-9, True), (1e-13, True), (0, False), (1, False)]
+)
+@pytest.mark.parametrize("activation", [jnp.tanh, jnp.sin], ids=["site", "no site"])
+def test_a_float16_gradient_that_underflows(activation, scale, is_lost):
+    def loss(x):
+        return activation(x.astype(np.float16)).astype(np.float32).sum() * scale
+
+    findings = report(loss, X).findings()
+    assert [finding.kind for finding in findings] == ["vanishing"] * is_lost
+    assert all("underflows" in finding.text for finding in findings)
+    assert all((finding.site is None) == (activation is jnp.sin) for finding in findings)
+
+
+def test_the_gradient_at_a_mean_is_no_measure_for_the_others():
+    def loss(x):
+        # The mean's gradient is 1, and the tanh's a millionth of that.
+        return (jnp.tanh(x) * 1e-6).mean(0, keepdims=True).sum()
+
+    healthy = report(loss, X[:1])
+    assert [row.site.kind for row in healthy.rows] == ["tanh", "mean"] and found(healthy) == []
 
 
 @pytest.mark.parametrize("reverse", [False, True])
