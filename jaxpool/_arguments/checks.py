@@ -66,14 +66,14 @@ def real_array(name: str, value: Any) -> Array:
     return array
 
 
-def plain(value: Any) -> Any:
+def as_hashable(value: Any) -> Any:
     """Sequences and concrete arrays as tuples of Python values, which can be hashed.
 
     Under `jit`, even an element of a concrete JAX array would be traced.
     """
     if isinstance(value, np.ndarray | np.generic | Array) and not is_traced(value):
         value = value.tolist()
-    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(as_hashable, value)) if isinstance(value, list | tuple) else value
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
@@ -104,7 +104,7 @@ def entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
             f"{name} {value!r} has {len(value)} entries for {rank} pooled axes. Give one entry "
             "per pooled axis, or a single int."
         )
-    return tuple(plain(value))
+    return tuple(as_hashable(value))
 
 
 def sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
@@ -148,7 +148,7 @@ def named_axes(
     shape: tuple[int, ...], axes: Any, *, may_be_symbolic: bool = False
 ) -> tuple[int, ...]:
     """`axes` as distinct, non-negative numbers, in the order given."""
-    given = [integer("axes", axis) for axis in (plain(axes) if is_sequence(axes) else [axes])]
+    given = [integer("axes", axis) for axis in (as_hashable(axes) if is_sequence(axes) else [axes])]
     if not given or not all(-len(shape) <= axis < len(shape) for axis in given):
         raise ValueError(
             f"axes {axes!r} must name one or more axes of an input of shape {shape}, "

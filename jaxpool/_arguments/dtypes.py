@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend.core.primitives import convert_element_type_p
 from jax.typing import DTypeLike
 
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 
 
 def is_float(dtype: DTypeLike) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 
 
 def not_folded(array: Array) -> Array:

@@ -33,8 +33,8 @@ def in_order(taps: Sequence[Array]) -> list[Array]:
     return taps
 
 
-class Step(NamedTuple):
-    """One block of each window. The arrays broadcast with each other."""
+class WindowPart(NamedTuple):
+    """What one step of `LongWindows` sees: a block of each window. Its arrays broadcast."""
 
     # Whether each place is a tap, and its row-major number if so.
     is_tap: Any
@@ -66,7 +66,7 @@ class LongWindows:
 
     def per_window(
         self,
-        term: Callable[[Step], Array],
+        term: Callable[[WindowPart], Array],
         blocks: Sequence[Array],
         outputs: Sequence[Array] = (),
         monoid: Monoid = SUM,
@@ -82,7 +82,7 @@ class LongWindows:
         return lax.reduce(total, np.array(monoid.identity, total.dtype), monoid.merge, self._phases)
 
     def per_element(
-        self, term: Callable[[Step], Array], blocks: Sequence[Array], outputs: Sequence[Array]
+        self, term: Callable[[WindowPart], Array], blocks: Sequence[Array], outputs: Sequence[Array]
     ) -> Array:
         """Add up `term` over each element's windows. One that does not exist has outputs of 0."""
         lasts = [int(shifts[-1]) for shifts in self._shifts]
@@ -107,7 +107,7 @@ class LongWindows:
             corner[place], shape[place] = start, count  # type: ignore[call-overload]
         return lax.dynamic_slice(x, corner, shape, allow_negative_indices=False)
 
-    def _loop(self, term: Callable[[Step], Array], read: Any, monoid: Monoid) -> Array:
+    def _loop(self, term: Callable[[WindowPart], Array], read: Any, monoid: Monoid) -> Array:
         @jax.jit
         def at(shifts: list[Array]) -> Array:
             is_tap: Any = True
@@ -118,7 +118,7 @@ class LongWindows:
                     reach += along(place + 1, self._ndim, lax.iota(np.int32, slide.stride))
                     is_tap &= (reach < slide.span) & (reach % slide.dilation == 0)
                 tap = tap * slide.size + reach // slide.dilation
-            value = term(Step(is_tap, tap, *read(shifts)))
+            value = term(WindowPart(is_tap, tap, *read(shifts)))
             return jnp.where(is_tap, value, np.array(monoid.identity, value.dtype))
 
         *outer, inner = (shifts.astype(np.int32) for shifts in self._shifts)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._backends import keys
 from jaxpool._backends.barriers import not_folded
 from jaxpool._windows.geometry import ceil_div

@@ -27,7 +27,7 @@ class OfFunction:
         for name, value in _options(self).items():
             # Flax hashes a layer's attributes.
             if not isinstance(value, Array):
-                object.__setattr__(self, name, checks.plain(value))
+                object.__setattr__(self, name, checks.as_hashable(value))
         getattr(super(), "__post_init__", lambda: None)()
 
 

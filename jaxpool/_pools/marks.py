@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from jaxpool._arguments import checks
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -20,17 +20,17 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxpool._arguments.dtypes import allowing_types
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._backends.barriers import not_folded
 from jaxpool._backends.cpu.loops import CPU, EXPORTED_CPU, SAFE_ON_CPU, SHARDED_CPU
 from jaxpool._backends.gpu import GPU, SHARDED_GPU
 from jaxpool._backends.interface import Backend
-from jaxpool._backends.plain import PLAIN
+from jaxpool._backends.ordinary import ORDINARY
 from jaxpool._backends.tpu import TPU
 from jaxpool._primitive.placement import placed_alike, placed_as
 from jaxpool._windows.window import Window
 
-Step = Callable[..., Sequence[Array]]
+RuleStep = Callable[..., Sequence[Array]]
 
 
 def backend_for(platform: str | None, devices: int | None) -> Backend:
@@ -91,19 +91,19 @@ class Operation:
     """
 
     @classmethod
-    def forward(cls, step: Step) -> Self:
+    def forward(cls, step: RuleStep) -> Self:
         return cls(step, Role.FORWARD)
 
     @classmethod
-    def backward(cls, step: Step) -> Self:
+    def backward(cls, step: RuleStep) -> Self:
         """For a step of a derivative, in either mode."""
         return cls(step, Role.BACKWARD)
 
     @classmethod
-    def on_masks(cls, step: Step) -> Self:
+    def on_masks(cls, step: RuleStep) -> Self:
         return cls(step, Role.MASK)
 
-    def __init__(self, step: Step, role: Role) -> None:
+    def __init__(self, step: RuleStep, role: Role) -> None:
         self._step, self.role = step, role
         self._ties: Callable[..., Array] | None = None
         self._tangents: Callable[..., Any] | None = None
@@ -123,7 +123,7 @@ class Operation:
         arrays, structure = jax.tree.flatten(operands)
         call = _Call(window, tuple(sorted(options.items())), structure)
         if is_plain():
-            return self._run(PLAIN, *placed_alike(*arrays), call=call)
+            return self._run(ORDINARY, *placed_alike(*arrays), call=call)
         return self.primitive.bind(*placed_alike(*arrays), call=call)
 
     def define_tangents(self, tangents: Callable[..., Any]) -> Callable[..., Any]:
@@ -201,7 +201,7 @@ class Operation:
 class LinearOperation(Operation):
     """An operation with one result, which is linear in the first operand."""
 
-    def __init__(self, step: Step, role: Role) -> None:
+    def __init__(self, step: RuleStep, role: Role) -> None:
         super().__init__(step, role)
         self._transpose = self._when_differentiated = self
         ad.primitive_transposes[self.primitive] = self._transposed

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._backends.barriers import not_folded
 from jaxpool._rules.blur import window_blur
 from jaxpool._rules.padding import pad_axis

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments.dtypes import exact_reciprocal, float_bits, power_of_two_below
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 
 
 class Kernel(Protocol):

@@ -16,11 +16,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._backends import bits as winner_bits
 from jaxpool._backends.interface import Backend, extreme
 from jaxpool._backends.keys import from_keys, to_keys
-from jaxpool._backends.ranks import LongWindows, Step, in_order
+from jaxpool._backends.ranks import LongWindows, WindowPart, in_order
 from jaxpool._primitive.operation import LinearOperation, Operation
 from jaxpool._rules.patches import window_patches
 from jaxpool._windows.geometry import Slide, is_surely_at_least
@@ -155,12 +155,12 @@ def _counted_middles(
     blocks, lowest = windows.blocks(keys, absent), extreme(keys.dtype, largest=False)
 
     def count(test: Any, key: Any) -> Array:
-        def term(step: Step) -> Array:
-            return test(*step.inputs, *step.outputs).astype(np.int32)
+        def term(part: WindowPart) -> Array:
+            return test(*part.inputs, *part.outputs).astype(np.int32)
 
         return windows.per_window(term, [blocks], [key])
 
-    least = windows.per_window(lambda step: step.inputs[0], [blocks], [], lowest)
+    least = windows.per_window(lambda part: part.inputs[0], [blocks], [], lowest)
     sizes = jnp.full_like(least, grid.size, np.int32)
     sizes = sizes if is_full else count(lax.ne, jnp.full_like(least, absent))
     # A half float's key ends in zeros.
@@ -168,8 +168,8 @@ def _counted_middles(
     middles = [windows.at_rank(blocks, (sizes - 1) // 2, 8 * keys.dtype.itemsize - unused)]
     if not (is_full and grid.size % 2):
 
-        def if_higher(step: Step) -> Array:
-            return jnp.where(step.inputs[0] > step.outputs[0], step.inputs[0], absent)
+        def if_higher(part: WindowPart) -> Array:
+            return jnp.where(part.inputs[0] > part.outputs[0], part.inputs[0], absent)
 
         above = windows.per_window(if_higher, [blocks], middles, lowest)
         middles.append(jnp.where(count(lax.le, middles[0]) > sizes // 2, middles[0], above))
@@ -179,9 +179,9 @@ def _counted_middles(
         """Among NaNs, the last."""
         first = extreme(np.int32, largest=False)
 
-        def place(step: Step) -> Array:
-            rank = jnp.where(step.outputs[0] == nan, -step.tap, step.tap)
-            return jnp.where(step.inputs[0] == step.outputs[0], rank, first.identity)
+        def place(part: WindowPart) -> Array:
+            rank = jnp.where(part.outputs[0] == nan, -part.tap, part.tap)
+            return jnp.where(part.inputs[0] == part.outputs[0], rank, first.identity)
 
         return jnp.abs(windows.per_window(place, [blocks], [key], first))
 
@@ -201,10 +201,10 @@ def _middles_and_holders(saved: Sequence[Array]) -> list[tuple[Array, Array]]:
     return list(zip(saved[1 : 1 + count], saved[1 + count :], strict=True))
 
 
-def _at_holders(step: Step, value: Array, ties: str) -> Array:
+def _at_holders(part: WindowPart, value: Array, ties: str) -> Array:
     """The first input is the keys, and the first outputs a middle key and its holder."""
-    (keys, *_), (key, holder, *_) = step.inputs, step.outputs
-    return jnp.where(step.tap == holder if ties == "first" else keys == key, value, 0)
+    (keys, *_), (key, holder, *_) = part.inputs, part.outputs
+    return jnp.where(part.tap == holder if ties == "first" else keys == key, value, 0)
 
 
 def _share(y: Array, key: Array, holder: Array, ties: str) -> Array:
@@ -230,8 +230,8 @@ def _spread_to_middles(
     blocks = windows.blocks(saved[0], _nan_and_absent(saved[0])[1])
     parts = [
         windows.per_element(
-            lambda step: (
-                _at_holders(step, step.outputs[2], ties) + jnp.zeros_like(blocks, wide.dtype)
+            lambda part: (
+                _at_holders(part, part.outputs[2], ties) + jnp.zeros_like(blocks, wide.dtype)
             ),
             [blocks],
             [*pair, _share(wide, *pair, ties)],
@@ -254,8 +254,8 @@ def _collect_from_middles(
     windows = LongWindows(grid.slides, tangent.ndim)
     blocks = [windows.blocks(saved[0], _nan_and_absent(saved[0])[1]), windows.blocks(wide, 0)]
 
-    def term(step: Step) -> Array:
-        return _at_holders(step, step.inputs[1], ties)
+    def term(part: WindowPart) -> Array:
+        return _at_holders(part, part.inputs[1], ties)
 
     pairs = _middles_and_holders(saved)
     parts = [_share(windows.per_window(term, blocks, pair), *pair, ties) for pair in pairs]

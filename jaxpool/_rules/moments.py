@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxpool._arguments import dtypes
 from jaxpool._arguments.dtypes import exact_reciprocal, power_of_two_below
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._backends.barriers import not_folded
 from jaxpool._backends.cpu.fusion import gradient_out_of_library_kernel, out_of_library_kernel
 from jaxpool._backends.interface import Backend, extreme

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._backends.cpu.fusion import out_of_library_kernel
 from jaxpool._backends.interface import Backend, Weighing, extreme
 from jaxpool._primitive.forward_mode import with_forward_mode

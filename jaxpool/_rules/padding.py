@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._rules.indexed import take_along
 from jaxpool._windows import borders
 from jaxpool._windows.geometry import Slide

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._primitive.forward_mode import with_forward_mode
 
 

@@ -7,7 +7,7 @@ import jax
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.callables import check_callable
-from jaxpool._arguments.plain import plain_call
+from jaxpool._arguments.mode import plain_call
 from jaxpool._sites.wrapping import wrapped
 from jaxpool._stored import stored
 

@@ -8,7 +8,7 @@ import jax
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.callables import check_callable
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._hosts.jaxprs import Program
 from jaxpool._sites.choosing import check_reach, nothing_chosen
 from jaxpool._sites.hooks import Hook, attach_hook, is_hookable

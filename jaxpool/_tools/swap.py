@@ -8,7 +8,7 @@ from typing import Any
 from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.callables import check_callable
 from jaxpool._arguments.checks import Ties
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._hosts import jaxprs
 from jaxpool._pools.average import avg_pool
 from jaxpool._pools.extrema import max_pool, min_pool

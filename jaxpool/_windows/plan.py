@@ -37,7 +37,7 @@ class Pass:
     stencil: Stencil
 
 
-Step = Callable[[Pass, Array], Array]
+ApplyPass = Callable[[Pass, Array], Array]
 Merge = Callable[[Array, Array], Array]
 
 
@@ -81,14 +81,14 @@ class Plan:
     def output(self) -> int:
         return self.passes[-1].target
 
-    def forward(self, x: Any, step: Step, merge: Merge = jnp.add) -> dict[int, Any]:
+    def forward(self, x: Any, step: ApplyPass, merge: Merge = jnp.add) -> dict[int, Any]:
         """Every level, given the input and what a pass makes of its source."""
         levels = {0: x}
         for pass_ in self.passes:
             _merge_into(levels, pass_.target, step(pass_, levels[pass_.source]), merge)
         return levels
 
-    def backward(self, y: Array, step: Step, merge: Merge = jnp.add) -> dict[int, Array]:
+    def backward(self, y: Array, step: ApplyPass, merge: Merge = jnp.add) -> dict[int, Array]:
         """Every level, given the output and what a pass makes of its target."""
         levels = {self.output: y}
         for pass_ in reversed(self.passes):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 
 
 def along(axis: int, ndim: int, vector: Any) -> Any:

@@ -151,7 +151,11 @@ def _exponents(norm_type: Any, x: Array, axes: tuple[int, ...]) -> Array:
 
 def _output_size(x: Array, output_size: Any, rank: int) -> tuple[int, ...]:
     if rank > 1 and checks.is_sequence(output_size) and len(output_size) == rank:
-        given = output_size if isinstance(output_size, list | tuple) else checks.plain(output_size)
+        given = (
+            output_size
+            if isinstance(output_size, list | tuple)
+            else checks.as_hashable(output_size)
+        )
         output_size = [n if o is None else o for o, n in zip(given, x.shape[-rank:], strict=True)]
     return _ints("output_size", output_size, rank, 0, one_serves=False)
 
@@ -199,7 +203,7 @@ def max_unpool(
             raise ValueError(
                 f"output_size must have {rank} or {rank + 2} entries, got {output_size!r}."
             )
-        lengths = _ints("output_size", checks.plain(output_size)[-rank:], rank)
+        lengths = _ints("output_size", checks.as_hashable(output_size)[-rank:], rank)
         if any(abs(a - b) >= step for a, b, step in zip(lengths, usual, strides, strict=True)):
             raise ValueError(
                 f"output_size {output_size!r} must be less than a stride, {strides}, away from "

@@ -30,7 +30,7 @@ def _whole(value: Any) -> Any:
 
 def _window(window_shape: Any, strides: Any, padding: Any) -> dict[str, Any]:
     """The core's arguments for Flax's."""
-    window_shape, strides, padding = _whole(checks.plain((window_shape, strides, padding)))
+    window_shape, strides, padding = _whole(checks.as_hashable((window_shape, strides, padding)))
     if not checks.is_traced(window_shape) and window_shape == ():
         return {"window_shape": 1, "axes": -1}
     is_default = not checks.is_traced(strides) and not strides
@@ -158,7 +158,7 @@ def pool(
 
     is_known = dtypes.is_float(x.dtype) and not checks.is_traced(init)
     if is_known and not any(slide.has_empty_window() for slide in slides):
-        monoid = (reduce_fn, checks.plain(init))
+        monoid = (reduce_fn, checks.as_hashable(init))
         if monoid == (lax.max, -np.inf):
             return max_pool(x, window_shape, strides, padding)
         if monoid == (lax.min, np.inf):

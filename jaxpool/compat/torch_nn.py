@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks
-from jaxpool._arguments.checks import Ints, OutputShape, plain
+from jaxpool._arguments.checks import Ints, OutputShape, as_hashable
 from jaxpool._layers import nnx_base
 from jaxpool.compat import _torch_arguments as translated
 
@@ -46,9 +46,9 @@ class _Layer(nnx_base.Layer):
 
 class _Sliding(_Layer):
     def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0) -> None:
-        self.kernel_size = plain(kernel_size)
-        self.stride = plain(kernel_size if stride is None else stride)
-        self.padding = plain(padding)
+        self.kernel_size = as_hashable(kernel_size)
+        self.stride = as_hashable(kernel_size if stride is None else stride)
+        self.padding = as_hashable(padding)
 
     @property
     def _window(self) -> tuple[Any, Any, Any]:
@@ -66,7 +66,7 @@ class _MaxPool(_Sliding):
         ceil_mode: bool = False,
     ) -> None:
         super().__init__(kernel_size, stride, padding)
-        self.dilation = plain(dilation)
+        self.dilation = as_hashable(dilation)
         self.return_indices = return_indices
         self.ceil_mode = ceil_mode
 
@@ -97,7 +97,7 @@ class _AvgPool(_Sliding):
         super().__init__(kernel_size, stride, padding)
         self.ceil_mode = ceil_mode
         self.count_include_pad = count_include_pad
-        self.divisor_override = plain(divisor_override)
+        self.divisor_override = as_hashable(divisor_override)
 
     def __call__(self, input: ArrayLike) -> Array:
         """Returns `(N, C, *windows)`: one entry per window along each pooled axis."""
@@ -114,8 +114,8 @@ class _LPPool(_Layer):
         ceil_mode: bool = False,
     ) -> None:
         self.norm_type = checks.real_number("norm_type", norm_type)
-        self.kernel_size = plain(kernel_size)
-        self.stride = plain(stride)
+        self.kernel_size = as_hashable(kernel_size)
+        self.stride = as_hashable(stride)
         self.ceil_mode = ceil_mode
 
     def __call__(self, input: ArrayLike) -> Array:
@@ -126,7 +126,7 @@ class _LPPool(_Layer):
 
 class _AdaptiveAvgPool(_Layer):
     def __init__(self, output_size: OutputShape) -> None:
-        self.output_size = plain(output_size)
+        self.output_size = as_hashable(output_size)
 
     def __call__(self, input: ArrayLike) -> Array:
         """Returns `(N, C, *output_size)`."""
@@ -135,7 +135,7 @@ class _AdaptiveAvgPool(_Layer):
 
 class _AdaptiveMaxPool(_Layer):
     def __init__(self, output_size: OutputShape, return_indices: bool = False) -> None:
-        self.output_size = plain(output_size)
+        self.output_size = as_hashable(output_size)
         self.return_indices = return_indices
 
     def __call__(self, input: ArrayLike) -> Any:
@@ -165,9 +165,9 @@ class _FractionalMaxPool(_Layer):
             0 < ratio < 1 for ratio in translated.output_ratios(output_ratio, self._rank)
         ):
             raise ValueError(f"output_ratio must lie between 0 and 1, got {output_ratio!r}.")
-        self.kernel_size = plain(kernel_size)
-        self.output_size = plain(output_size)
-        self.output_ratio = plain(output_ratio)
+        self.kernel_size = as_hashable(kernel_size)
+        self.output_size = as_hashable(output_size)
+        self.output_ratio = as_hashable(output_ratio)
         self.return_indices = return_indices
         if _random_samples is not None:
             _random_samples = checks.real_array("_random_samples", _random_samples)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments.dtypes import float_bits
-from jaxpool._arguments.plain import is_plain
+from jaxpool._arguments.mode import is_plain
 from jaxpool._backends.barriers import between_barriers
 
 _BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)

@@ -17,9 +17,9 @@ from jaxpool._windows.stencils import Grid, Lookup, Whole
 
 
 class _Taps(TapLoops):
-    """Only indices need winners here, so they are the first ones, and *bits* are a tap's number.
+    """Loops that look for winners only to give indices, and so find only each window's first.
 
-    They count from 1, and are 0 for an empty window.
+    What the interface calls *bits* is here that tap's number, from 1, or 0 for an empty window.
     """
 
     axes: list[int]
@@ -27,7 +27,11 @@ class _Taps(TapLoops):
     def search(
         self, x: Array, present: Array | None, *, largest: bool, first: bool
     ) -> tuple[Array, Array]:
-        """By comparing taps with each other, since no barrier lets `x` be tested for equality."""
+        """Compare each tap with the best so far.
+
+        Testing taps for equality with the maximum is safe only behind a barrier, and a barrier is
+        not an ordinary operation.
+        """
         worst, beats = extreme(x.dtype, largest=largest).identity, lax.gt if largest else lax.lt
         flags = jnp.ones_like(x, np.int32) if present is None else present.astype(np.int32)
         taps = self.taps(x, worst)
@@ -57,7 +61,7 @@ class _GridLoops(_Taps, GridLoops):
         self.axes = [slide.axis for slide in grid.slides]
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
-        # Slices need lengths that are known.
+        # Slices, which every converter knows, unless a length is symbolic.
         return (GridLoops if self.grid.is_symbolic else TapLoops).reduce(self, x, monoid)
 
 
@@ -76,7 +80,7 @@ class _WholeLoops(WholeLoops):
         return out_of_library_kernel(y) if monoid.merge is lax.add else y
 
 
-PLAIN = Backend(
+ORDINARY = Backend(
     {Grid: _GridLoops, Lookup: _LookupLoops, Whole: _WholeLoops},
     sums_at_once=lambda window: False,
 )
