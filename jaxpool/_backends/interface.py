@@ -1,11 +1,11 @@
-"""What every back end does. The rules are written with these operations and no others.
+"""What every back end does. A rule reaches a platform's code through these operations alone.
 
 Back ends differ in speed only: they save the same bits, and give the same values to rounding.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from jax import Array, lax
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxpool._arguments import dtypes
 from jaxpool._backends.barriers import between_barriers
 from jaxpool._windows.plan import Pass, Plan, plan_for
+from jaxpool._windows.stencils import Grid
 from jaxpool._windows.window import Window
 
 Term = Callable[..., Array]
@@ -119,6 +120,41 @@ class Loops(Protocol):
         """
 
 
+class SlidingLoops(Loops, Protocol):
+    """The loops on a `Grid`, whose taps are slices of one padded array."""
+
+    def padded(self, x: Array, fill: Any) -> Array:
+        """`x`, with `fill` wherever a window reaches past it."""
+
+    def slices(self, padded: Array) -> list[Array]:
+        """What each tap reads from the result of `padded`."""
+
+
+class PowerShortCut(Protocol):
+    """A faster way to a window's sum of powers than scaling each term by the window's peak.
+
+    `x` and `peak` already have the pool's floor and mask applied. Each method is given the rule's
+    own way to its result, `scaled`, to call for input that the short cut cannot take.
+    """
+
+    def __init__(
+        self, backend: "Backend", window: Window, x: Array, p: Array, peak: Array
+    ) -> None: ...
+
+    @staticmethod
+    def pays(window: Window) -> bool:
+        """Whether it is faster for these windows."""
+
+    def total(self, scaled: Callable[[], Array]) -> Array:
+        """Each window's sum of `(abs(x) / peak) ** p`."""
+
+    def slope_in_p(self, total: Array, scaled: Callable[[], Array]) -> Array:
+        """The derivative of `total` in `p`."""
+
+    def spread(self, share: Array, scaled: Callable[[], Array]) -> Array:
+        """Per element, the sum over its windows of `share * sign(x) * (abs(x)/peak) ** (p - 1)`."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
     """One platform's loops for each shape of pass."""
@@ -135,11 +171,15 @@ class Backend:
     gathers_quickly: bool = False
     # Whether a scatter or a costly formula is best given one long row. That rules out sharding.
     flattens: bool = False
-    # Whether a branch on the values of an array is cheap: nothing waits for another device.
-    branches_on_data: bool = False
+    # The identity, applied to a sum that the compiler must not fuse with the arithmetic after it.
+    after_sum: Callable[[Array], Array] = lambda total: total
+    power_short_cut: type[PowerShortCut] | None = None
 
     def on(self, pass_: Pass) -> Loops:
         return self.loops[type(pass_.stencil)](pass_.stencil)
+
+    def on_grid(self, grid: Grid) -> SlidingLoops:
+        return cast(SlidingLoops, self.loops[Grid](grid))
 
     def plan_for_sums(self, window: Window) -> Plan:
         """A sum saves nothing, so each platform may cut its windows up differently."""

@@ -83,4 +83,6 @@ class _WholeLoops(WholeLoops):
 ORDINARY = Backend(
     {Grid: _GridLoops, Lookup: _LookupLoops, Whole: _WholeLoops},
     sums_at_once=lambda window: False,
+    # The program may be compiled for a CPU.
+    after_sum=out_of_library_kernel,
 )

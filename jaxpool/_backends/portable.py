@@ -52,7 +52,6 @@ class GridLoops(TapLoops):
         return pad(x, {s.axis: s.pads for s in self.grid.slides}, fill)
 
     def slices(self, padded: Array) -> list[Array]:
-        """What each tap reads from the result of `padded`."""
         slices = []
         for place in self.grid.taps():
             starts = [(s, s.offset(j) + s.pads[0]) for s, j in place]

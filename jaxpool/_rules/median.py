@@ -115,7 +115,7 @@ _Found = tuple[list[Array], list[Array]]
 def _sorted_middles(
     backend: Backend, grid: Grid, x: Array, mask: Array | None, ties: str, is_full: bool
 ) -> _Found:
-    loops: Any = backend.loops[Grid](grid)
+    loops = backend.on_grid(grid)
 
     def padded_keys(x: Array) -> Array:
         keys = _keys(x, mask)
@@ -222,9 +222,7 @@ def _spread_to_middles(
 ) -> list[Array]:
     grid, wide = _grid(window), dtypes.widened(grad)
     if grid.size <= _MOST_TAPS_SORTED:
-        spread = functools.partial(
-            backend.loops[Grid](grid).spread_to_winners, split=ties == "split"
-        )
+        spread = functools.partial(backend.on_grid(grid).spread_to_winners, split=ties == "split")
         return [_mean([spread(bits, wide, wide.dtype) for bits in saved], grad.dtype)]
     windows = LongWindows(grid.slides, grad.ndim)
     blocks = windows.blocks(saved[0], _nan_and_absent(saved[0])[1])
@@ -247,7 +245,7 @@ def _collect_from_middles(
 ) -> list[Array]:
     grid, wide = _grid(window), dtypes.widened(tangent)
     if grid.size <= _MOST_TAPS_SORTED:
-        parts = [backend.loops[Grid](grid).collect_from_winners(bits, wide) for bits in saved]
+        parts = [backend.on_grid(grid).collect_from_winners(bits, wide) for bits in saved]
         if ties == "split":
             parts = list(map(winner_bits.share, saved, parts))
         return [_mean(parts, tangent.dtype)]

@@ -16,10 +16,10 @@ from jaxpool._arguments import dtypes
 from jaxpool._arguments.dtypes import exact_reciprocal, power_of_two_below
 from jaxpool._arguments.mode import is_plain
 from jaxpool._backends.barriers import not_folded
-from jaxpool._backends.cpu.fusion import gradient_out_of_library_kernel, out_of_library_kernel
 from jaxpool._backends.interface import Backend, extreme
 from jaxpool._primitive.operation import Operation
 from jaxpool._primitive.placement import placed_alike
+from jaxpool._rules.isolated_sums import isolated_sum, with_isolated_gradient
 from jaxpool._rules.mean import masked, window_mean, window_sum
 from jaxpool._windows.plan import plan_for
 from jaxpool._windows.window import Window
@@ -52,7 +52,7 @@ def _pooled(
             weights = mask.astype(wide.dtype)
         # Zeros in place of what is masked keep a NaN there out of every value and gradient.
         wide = masked(wide, mask)
-        wide = wide if is_plain() else gradient_out_of_library_kernel(wide)
+        wide = wide if is_plain() else with_isolated_gradient(window, wide)
         results = _moments(window, wide, weights, eps=eps)
         return [y.astype(dtypes.mean_dtype(x.dtype)) for y in results]
 
@@ -145,7 +145,7 @@ def _moments_tangents(
     def average_move(through_x: Array | None, slope_in_weights: Array) -> Array:
         terms = [] if through_x is None else [through_x]
         if weights_move is not None:
-            terms.append(out_of_library_kernel(weights_move) * slope_in_weights)
+            terms.append(isolated_sum(window, weights_move) * slope_in_weights)
         return average.of_weighted(functools.reduce(jnp.add, terms))
 
     mean_moves = average_move(None if x_moves is None else average.weighted(x_moves), x - mean)
@@ -160,6 +160,6 @@ def _moments_tangents(
     score = jnp.clip(quarter * per_quarter, -largest, largest)
     through_x = None
     if x_moves is not None:
-        through_x = average.weighted(score) * (x_moves - out_of_library_kernel(mean_moves))
+        through_x = average.weighted(score) * (x_moves - isolated_sum(window, mean_moves))
     variance_over_std = std - eps * 0.25 * per_quarter
     return [mean_moves, average_move(through_x, 2 * score * quarter - variance_over_std / 2)]

@@ -14,15 +14,14 @@ from jax import Array, lax
 
 from jaxpool._arguments import dtypes
 from jaxpool._arguments.mode import is_plain
-from jaxpool._backends.cpu.fusion import out_of_library_kernel
-from jaxpool._backends.interface import Backend, Weighing, extreme
+from jaxpool._backends.interface import Backend, PowerShortCut, Weighing, extreme
 from jaxpool._primitive.forward_mode import with_forward_mode
 from jaxpool._primitive.operation import LinearOperation, Operation
 from jaxpool._primitive.placement import placed_alike, placed_as
-from jaxpool._rules.formulas import Kernel, SmallPower
+from jaxpool._rules.formulas import Kernel, Power, SmallPower
+from jaxpool._rules.isolated_sums import isolated_sum
 from jaxpool._rules.max import zero_if_empty
 from jaxpool._rules.mean import window_count
-from jaxpool._rules.unscaled import ShortCut, short_cut_pays
 from jaxpool._windows.plan import Pass, Plan, plan_for
 from jaxpool._windows.window import Window
 
@@ -107,7 +106,7 @@ def _norm_backward(
     (grad_x,) = _spread_slopes(window, grad, *saved, norm=norm)
     (grad_p,) = _times_slope_in_p(window, grad, *saved, norm=norm)
     shared = [axis for axis, n in enumerate(p.shape) if n == 1]
-    grad_p = out_of_library_kernel(grad_p.sum(shared, keepdims=True))
+    grad_p = isolated_sum(window, grad_p.sum(shared, keepdims=True))
     return (placed_as(grad_x, jax.typeof(saved.x)), placed_as(grad_p, jax.typeof(p))), None
 
 
@@ -160,6 +159,12 @@ def _adder(
     return add
 
 
+def _short_cut(backend: Backend, window: Window, norm: Norm) -> type[PowerShortCut] | None:
+    """The back end's, if it has one that serves this pool."""
+    short_cut = backend.power_short_cut
+    return short_cut if short_cut and norm.kernel == Power() and short_cut.pays(window) else None
+
+
 def _peak_and_total(
     backend: Backend, window: Window, x: Array, p: Array, mask: Array | None, norm: Norm
 ) -> tuple[Array, Array]:
@@ -174,10 +179,10 @@ def _peak_and_total(
         return plan.forward(x, step)[plan.output]
 
     peak = peaks[plan.output]
-    if not short_cut_pays(backend, window, norm.kernel):
+    if not (short_cut := _short_cut(backend, window, norm)):
         return peak, scaled()
-    short_cut = ShortCut(backend, window, norm.elements(x, mask), p, norm.floored(peak))
-    return peak, short_cut.total(scaled)
+    powers = short_cut(backend, window, norm.elements(x, mask), p, norm.floored(peak))
+    return peak, powers.total(scaled)
 
 
 def _in_one_reading(
@@ -185,7 +190,7 @@ def _in_one_reading(
 ) -> tuple[Array, Array] | None:
     """As `_peak_and_total`, if the back end can do without reading `x` twice."""
     (first, *later), kernel = plan_for(window).passes, norm.kernel
-    if later or short_cut_pays(backend, window, kernel):
+    if later or _short_cut(backend, window, norm):
         return None
 
     def magnitude(x: Array, *mask: Array) -> Array:
@@ -266,9 +271,9 @@ def _times_slope_in_p(
     x, p, mask, peak, total = operands
     peak, ones = lax.stop_gradient(peak), jnp.ones_like(p)
     scaled = functools.partial(_slope_of_total, backend, window, x, p, mask, norm, peak)
-    if short_cut_pays(backend, window, norm.kernel):
-        short_cut = ShortCut(backend, window, norm.elements(x, mask), p, norm.floored(peak))
-        slope = short_cut.slope_in_p(total, scaled)
+    if short_cut := _short_cut(backend, window, norm):
+        powers = short_cut(backend, window, norm.elements(x, mask), p, norm.floored(peak))
+        slope = powers.slope_in_p(total, scaled)
     else:
         slope = scaled()
 
@@ -309,11 +314,11 @@ def _spread_slopes(
     saved = _Saved(*operands)
     share = grad * _window_share(window, norm, saved)
     scaled = functools.partial(_spread_shares, backend, window, share, saved, norm)
-    if not short_cut_pays(backend, window, norm.kernel):
+    if not (short_cut := _short_cut(backend, window, norm)):
         return [scaled()]
     x, p, mask, peak, _ = saved
-    short_cut = ShortCut(backend, window, norm.elements(x, mask), p, norm.floored(peak))
-    grad_x = short_cut.spread(share, lambda: dtypes.widened(scaled()))
+    powers = short_cut(backend, window, norm.elements(x, mask), p, norm.floored(peak))
+    grad_x = powers.spread(share, lambda: dtypes.widened(scaled()))
     return [jnp.where(norm.is_free(x, mask), grad_x, 0).astype(x.dtype)]
 
 

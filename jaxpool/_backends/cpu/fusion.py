@@ -45,17 +45,6 @@ def out_of_library_kernel(total: Array) -> Array:
     return jnp.where(lax.optimization_barrier(True), total, np.zeros((), total.dtype))
 
 
-@jax.custom_jvp
-def gradient_out_of_library_kernel(x: Array) -> Array:
-    """`x`, before it is broadcast and multiplied. Its gradient is then such a sum."""
-    return x
-
-
-@gradient_out_of_library_kernel.defjvp
-def _guarded_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return gradient_out_of_library_kernel(*primals), out_of_library_kernel(*tangents)
-
-
 def in_one_loop(value: Array, bits: Array, *, is_padded: bool) -> tuple[Array, Array]:
     """A float of 32 or 64 bits and an integer, computed together so that their input is read once.
 

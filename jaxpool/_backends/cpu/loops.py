@@ -32,6 +32,7 @@ from jaxpool._backends.cpu.fusion import (
     in_own_loop,
     out_of_library_kernel,
 )
+from jaxpool._backends.cpu.unscaled import UnscaledPowers
 from jaxpool._backends.interface import SUM, Backend, Monoid, Term, Weighing, extreme
 from jaxpool._backends.lookup import LookupLoops
 from jaxpool._backends.portable import PORTABLE, GridLoops
@@ -289,19 +290,22 @@ CPU = Backend(
     scatter_keeps_nan=True,
     gathers_quickly=True,
     flattens=True,
-    branches_on_data=True,
+    after_sum=out_of_library_kernel,
+    power_short_cut=UnscaledPowers,
 )
 EXPORTED_CPU = dataclasses.replace(
     CPU,
     loops={**CPU.loops, Whole: CpuWholeLoops},
     scatter_keeps_nan=False,
     flattens=False,
-    branches_on_data=False,
+    power_short_cut=None,
 )
 SHARDED_CPU = dataclasses.replace(
     EXPORTED_CPU, gathers_quickly=False, loops={**EXPORTED_CPU.loops, Grid: ShardedCpuGridLoops}
 )
 # The portable loops, for derivatives that are traced before the platform is known.
 SAFE_ON_CPU = dataclasses.replace(
-    PORTABLE, loops={**PORTABLE.loops, Grid: _GuardedGridLoops, Whole: _GuardedWholeLoops}
+    PORTABLE,
+    loops={**PORTABLE.loops, Grid: _GuardedGridLoops, Whole: _GuardedWholeLoops},
+    after_sum=out_of_library_kernel,
 )

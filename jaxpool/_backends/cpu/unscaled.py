@@ -1,8 +1,8 @@
-"""A short cut for `norm.py` at a `p` that takes logarithms: one power per element.
+"""The CPU's short cut for an Lp or GeM pool whose `p` takes logarithms: one power per element.
 
-With a scale per window, an element takes a power in each window that holds it. Most input needs no
-scale. So the compiled program looks at the windows' peaks, and takes the scaled way only if some
-power would leave the dtype's range. Both ways give the same results, to rounding.
+The rule scales each window by its peak, so an element takes a power in every window that holds it.
+Most input needs no scale. So the compiled program looks at the peaks, and takes the rule's way only
+if some power would leave the dtype's range. Both ways give the same results, to rounding.
 """
 
 import dataclasses
@@ -13,29 +13,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpool._backends.interface import SUM, Backend
-from jaxpool._rules.formulas import Kernel, Power
 from jaxpool._windows.plan import plan_for
 from jaxpool._windows.stencils import Grid
 from jaxpool._windows.window import Window
 
-# The rounding of a logarithm grows with its size, and ends up in the result.
+# A larger logarithm has a larger rounding error, which would show in the result.
 _LARGEST_LOG_OF_A_PEAK = 32
 
 
-def short_cut_pays(backend: Backend, window: Window, kernel: Kernel) -> bool:
-    """For short windows that overlap. Two ways through a long one would be slow to compile."""
-    stencils = [pass_.stencil for pass_ in plan_for(window).passes]
-    return (
-        backend.branches_on_data
-        and kernel == Power()
-        and len(stencils) <= len(window.slides)
-        and any(isinstance(stencil, Grid) and stencil.overlaps for stencil in stencils)
-    )
-
-
 @dataclasses.dataclass(frozen=True)
-class ShortCut:
-    """`x` and `peak` have the floor and the mask in them. Each method falls back on `scaled()`."""
+class UnscaledPowers:
+    """See `PowerShortCut`."""
 
     backend: Backend
     window: Window
@@ -43,9 +31,14 @@ class ShortCut:
     p: Array
     peak: Array
 
-    def total(self, scaled: Callable[[], Array]) -> Array:
-        """Each window's sum of `(abs(x) / peak) ** p`."""
+    @staticmethod
+    def pays(window: Window) -> bool:
+        """Only for short windows that overlap. Both ways through a long one compile slowly."""
+        stencils = [pass_.stencil for pass_ in plan_for(window).passes]
+        overlaps = any(isinstance(stencil, Grid) and stencil.overlaps for stencil in stencils)
+        return overlaps and len(stencils) <= len(window.slides)
 
+    def total(self, scaled: Callable[[], Array]) -> Array:
         def relative(p: Array, sums: Array, peak: Array) -> Array:
             return sums * _power(peak, -p)
 
@@ -56,8 +49,6 @@ class ShortCut:
         return lax.cond(self._is_in_range().all(), unscaled, scaled)
 
     def slope_in_p(self, total: Array, scaled: Callable[[], Array]) -> Array:
-        """The derivative of `total`."""
-
         def relative(p: Array, sums: Array, peak: Array, total: Array) -> Array:
             return sums * _power(peak, -p) - total * _log(peak)
 
@@ -68,15 +59,14 @@ class ShortCut:
         return lax.cond(self._is_in_range().all(), unscaled, scaled)
 
     def spread(self, share: Array, scaled: Callable[[], Array]) -> Array:
-        """Per element, the sum over its windows of `share * sign(x) * (abs(x)/peak) ** (p - 1)`."""
         backend, limit = self.backend, math.exp(self._largest_log)
         factor = self._elementwise(lambda p, y, peak: y * _power(peak, 1 - p), share, self.peak)
         fits = (share == 0) | ((jnp.abs(factor) > 1 / limit) & (jnp.abs(factor) < limit))
 
         def times_slope(p: Array, x: Array, factors: Array) -> Array:
-            # In two halves, since the whole power may underflow where the product does not.
+            # The power is applied in two halves: whole, it may underflow though the product fits.
             half = _power(jnp.abs(x), (p - 1) / 2)
-            # No peak bounds an element that is in no window.
+            # An element in no window has a factor of 0. No peak limits it, so `half` may be inf.
             return jnp.where(factors == 0, 0.0, jnp.where(x < 0, -half, half) * factors * half)
 
         def unscaled() -> Array:
@@ -88,7 +78,10 @@ class ShortCut:
 
     @property
     def _largest_log(self) -> float:
-        """Within this no sum overflows, and the terms that underflow are lost in its rounding."""
+        """The largest `abs(log(peak ** p))` that needs no scale.
+
+        Up to it, no sum overflows, and a term that underflows is too small to change its sum.
+        """
         info = jnp.finfo(self.p.dtype)
         return math.log(float(info.eps) / float(info.tiny) / self.window.size)
 
@@ -101,7 +94,7 @@ class ShortCut:
         return self.backend.reduce(plan, self._elementwise(term, self.x), SUM)[plan.output]
 
     def _elementwise(self, fn: Callable[..., Array], *arrays: Array) -> Array:
-        """`fn(p, *arrays)`, in one row if it can be, so that few channels still fill a vector."""
+        """`fn(p, *arrays)`, flattened if possible, so that few channels still fill a vector."""
         if self.p.size != 1 or not self.backend.flattens:
             return fn(self.p, *arrays)
         arrays = tuple(jnp.broadcast_arrays(*arrays))
@@ -110,10 +103,10 @@ class ShortCut:
 
 
 def _log(magnitude: Array) -> Array:
-    """0 at 0."""
+    """The logarithm, but 0 for a magnitude of 0."""
     return lax.log(jnp.where(magnitude > 0, magnitude, 1.0))
 
 
 def _power(magnitude: Array, p: Array) -> Array:
-    """0 at 0, and a NaN stays."""
+    """`magnitude ** p`, but 0 for a magnitude of 0, whatever `p` is. A NaN stays NaN."""
     return jnp.where(magnitude > 0, jnp.exp(p * _log(magnitude)), magnitude)
