@@ -10,7 +10,10 @@ from jaxpool._arguments.mode import is_plain
 
 
 def not_folded(array: Array) -> Array:
-    """`array`, hidden from XLA's constant folder, which can take minutes."""
+    """`array`, hidden from XLA's constant folder, which can take minutes.
+
+    JAX 0.10.2 and 0.12.1 both pool a constant array while they compile.
+    """
     return array if is_plain() else lax.optimization_barrier(array)
 
 

@@ -54,7 +54,8 @@ class Segments:
             if is_plain():
                 y = self.maximum(x, scatter_keeps_nan=True)
                 return jnp.where(self.sizes(jnp.isnan(x)) > 0, np.nan, y)
-            # For correctness: as integers, NaN also survives atomics and a change of device.
+            # For correctness: a maximum of floats drops NaN when it crosses devices (JAX 0.10.2 and
+            # 0.12.1). As an integer, NaN survives that, and a GPU's atomic operations too.
             lowest = keys.to_keys(jnp.array(-np.inf, x.dtype), largest=True)
             best = jnp.maximum(self.maximum(keys.to_keys(x, largest=True)), lowest)
             return keys.from_keys(best, x.dtype, largest=True)
@@ -91,7 +92,7 @@ class Segments:
         rows = [axis for axis in range(self.axis) if ids.shape[axis] != 1]
         ids = ids.squeeze([a for a in range(ids.ndim) if a not in (*rows, self.axis)])
         if is_plain() and not rows:
-            # jax2onnx gets a batched scatter wrong.
+            # jax2onnx 0.17 gets a batched scatter wrong.
             return jnp.moveaxis(step(jnp.moveaxis(x, self.axis, 0), ids), 0, self.axis)
         for axis in reversed(range(self.axis)):
             step = jax.vmap(step, (0, 0 if axis in rows else None))

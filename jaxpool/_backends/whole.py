@@ -29,8 +29,9 @@ class WholeLoops(SearchingStoredInput):
         y = lax.expand_dims(y, axes)
         if monoid.merge is lax.add or not (monoid.keeps_nan and dtypes.is_float(x.dtype)):
             return y
-        # For correctness: a maximum drops NaN when it crosses devices, and in some of a CPU's
-        # library kernels. A sum of magnitudes is NaN just if an element is.
+        # For correctness: a maximum drops NaN when it crosses devices (JAX 0.10.2 and 0.12.1), and
+        # in some of a CPU's library kernels (0.10.2). A sum of magnitudes is NaN only if an
+        # element is.
         return jnp.where(jnp.isnan(self.reduce(jnp.abs(dtypes.widened(x)), SUM)), np.nan, y)
 
     def add_up(self, x: Array) -> Array:

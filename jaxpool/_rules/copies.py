@@ -48,7 +48,7 @@ def indices_of_sources(window: Window, mode: str, indices: Array) -> Array:
         rows = lax.div(rest, np.uint32(length))
         rest, places = rows, (rest - rows * np.uint32(length)).astype(np.int32)
         if is_plain():
-            # jax2onnx cannot take a remainder over a batch of any length.
+            # jax2onnx 0.17 cannot take a remainder over a batch of any length.
             sources = borders.sources(slide, jnp.arange(length, dtype=np.int32), mode)[places]
         else:
             sources = borders.sources(slide, places, mode)

@@ -1,7 +1,7 @@
 """Moving values by indices that are computed at run time: fractional pooling and unpooling.
 
 Both are linear, and save only their indices. As operations they are also hidden from `checkify`,
-whose index checks crash on a batched gather or scatter.
+whose index checks crash on a batched gather or scatter (JAX 0.10.2 and 0.12.1).
 """
 
 import functools

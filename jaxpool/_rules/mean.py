@@ -107,8 +107,8 @@ def _spread_mean(
         return backend.on(pass_).spread_evenly(grad)
 
     # For correctness: the gradient of a sum or a mean is a constant, whose windows XLA would add up
-    # one by one while it compiles. Hiding the divisor costs a load for each cover, and hiding the
-    # gradient keeps it from fusing with what makes it.
+    # one by one while it compiles (see `not_folded`). Hiding the divisor costs a load for each
+    # cover, and hiding the gradient keeps it from fusing with what makes it.
     if mask is not None or all(slide.is_global for slide in window.slides):
         share = _divided(window, dtypes.widened(grad), mask, **divisor)
     elif any(isinstance(s, Slide) and s.span > s.stride for s in window.slides):

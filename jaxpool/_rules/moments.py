@@ -118,8 +118,8 @@ def _moments(
     if eps is None:
         return [average.of(x)]
     if weights is not None:
-        # An element without weight must not set the scale. This product keeps its NaN, where XLA
-        # would turn one with a boolean into a select.
+        # An element without weight must not set the scale. The factor is not a boolean: XLA turns a
+        # product with one into a select, which would hide a NaN (JAX 0.10.2 and 0.12.1).
         x *= jnp.abs(jnp.sign(weights))
     peak = jnp.maximum(_largest(window, x)[0], math.sqrt(eps))
     unit = power_of_two_below(peak / _SCALED_PEAK)
@@ -127,7 +127,7 @@ def _moments(
     mean = average.of(x * scale)
     # About the mean, because the difference of two large means would lose a small variance.
     variance = average.of(jnp.square(x * scale - mean))
-    # Given a constant, XLA would square the scale first, which may overflow.
+    # Given a constant, JAX 0.10.2 squares the scale first, which may overflow; 0.12.1 does not.
     floor = not_folded(jnp.asarray(math.sqrt(eps), x.dtype)) * scale
     std = jnp.sqrt(variance + jnp.square(floor)) * unit
     # Beside huge elements, the scaled `eps` is lost.
@@ -152,7 +152,7 @@ def _moments_tangents(
     if eps is None:
         return [mean_moves]
 
-    # A root has no derivative at 0. In quarters, distances and reciprocals stay in range.
+    # A root has no derivative at 0. Distances are scaled by 1/4, so that they cannot overflow.
     std, largest = results[1], jnp.finfo(x.dtype).max
     per_quarter = masked(4 / jnp.where(std == 0, 1.0, std), std != 0)
     quarter = x * 0.25 - mean * 0.25

@@ -22,7 +22,7 @@ def pad(x: Array, widths: dict[int, tuple[int, int]], fill: Any) -> Array:
 
 
 def _joined_to_fill(x: Array, widths: dict[int, tuple[int, int]], fill: Any) -> Array:
-    """jax2onnx cannot convert a `lax.pad` of a batch of any length."""
+    """jax2onnx 0.17 cannot convert a `lax.pad` of a batch of any length."""
     for axis, (low, high) in widths.items():
         shapes = ((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]) for n in (low, high))
         before, after = (lax.full_like(x, fill, shape=shape) for shape in shapes)
@@ -56,6 +56,7 @@ def cut(x: Array, ranges: dict[int, range]) -> Array:
         return x
     starts = [0 if r is None else r[0] for r in kept]
     stops = [n if r is None else r[-1] + 1 for r, n in zip(kept, x.shape, strict=True)]
-    # On a sharded axis, XLA gives wrong values for a slice of one element with a larger stride.
+    # On a sharded axis, XLA gives wrong values for a slice of one element with a larger stride
+    # (JAX 0.10.2 and 0.12.1).
     steps = [1 if r is None or len(r) == 1 else r.step for r in kept]
     return lax.slice(x, starts, stops, steps)

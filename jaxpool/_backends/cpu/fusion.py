@@ -20,7 +20,7 @@ _BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)
 
 def in_own_loop(fn: Callable[..., Any], *args: Any) -> Any:
     """As `between_barriers`, on any version of JAX."""
-    # Older versions drop barriers before they fuse.
+    # Before JAX 0.11.2, XLA drops a CPU program's barriers before it fuses.
     return between_barriers(fn, *args) if _BARRIERS_HOLD else in_a_branch(fn, *args)
 
 
@@ -38,7 +38,7 @@ def out_of_library_kernel(total: Array) -> Array:
     """`total`, through a select, which XLA never puts in the same library kernel as a sum.
 
     For correctness: in JAX 0.10.2, a kernel that sums a product with a broadcast array in it, and
-    then does any more arithmetic, gives wrong values once its result is large.
+    then does any more arithmetic, gives wrong values once its result is large. JAX 0.12.1 is right.
     """
     if is_plain():
         return jnp.where(total < np.inf, total, jnp.abs(total))

@@ -44,8 +44,8 @@ from jaxpool._windows.stencils import Grid, Lookup, Whole
 _EXACT_IN_FLOAT32 = 2**24
 _FEWEST_LANES = 32
 
-# For correctness: XLA hands a plain max or min over large arrays to a library kernel that drops
-# NaN. Spelled like this they stay in XLA's own loops.
+# For correctness: JAX 0.10.2 hands a plain max or min over large arrays to a library kernel that
+# drops NaN; 0.12.1 keeps it. Spelled like this they stay in XLA's own loops.
 _KEEPING_NAN: dict[Any, Any] = {
     lax.max: lambda a, b: -lax.min(-a, -b),
     lax.min: lambda a, b: -lax.max(-a, -b),
@@ -69,7 +69,8 @@ def _extremum(taps: list[Array], *, largest: bool) -> Array:
 class _GuardedGridLoops(GridLoops):
     def reduce(self, x: Array, monoid: Monoid) -> Array:
         y = super().reduce(x, monoid)
-        # For correctness: XLA turns a window as long as its axis into a plain reduction.
+        # For correctness: XLA turns a window as long as its axis into a plain reduction, which can
+        # meet the fault of JAX 0.10.2 that `out_of_library_kernel` describes.
         may_be_whole = any(s.is_symbolic or s.count == 1 for s in self.grid.slides)
         return out_of_library_kernel(y) if may_be_whole and monoid.merge is lax.add else y
 
