@@ -123,13 +123,13 @@ def test_a_pool_that_only_the_outer_derivative_reaches_splits_its_ties(outer, in
     def loss(scale, x):
         return in_scan(in_scan(lambda x: scale**2 * jaxpool.max_pool(x, 2, 1, axes=0).sum()))(x)
 
-    try:
-        mixed = outer(inner(loss), 1)(0.5, f32([5, 5, 1]))
-    except TypeError as error:
-        # The documented limit.
-        assert (outer, inner) == (jax.jacfwd, jax.jacrev) and "forward-mode" in str(error)
+    mixed = functools.partial(outer(inner(loss), 1), 0.5, f32([5, 5, 1]))
+    if (outer, inner) == (jax.jacfwd, jax.jacrev) and jax.__version_info__ < (0, 12):
+        # The documented limit: JAX 0.10.2 and 0.11.2 raise, and 0.12.1 does not.
+        with pytest.raises(TypeError, match="forward-mode"):
+            mixed()
     else:
-        assert_close(mixed, [0.5, 1.5, 0])
+        assert_close(mixed(), [0.5, 1.5, 0])
 
 
 @slow
@@ -193,12 +193,38 @@ def test_second_derivatives_with_a_traced_exponent_and_a_mask(name, order, scann
 
 
 @pytest.mark.parametrize("name", quick_only(EVERY))
-def test_no_nan_appears_on_the_way(name):
+def test_jaxs_debugging_modes_find_no_nan_infinity_leak_or_reused_key(name):
     x = X[:1] * np.float32(1e6)
     x[:, :4] = 0
     # Without jit, every single operation is checked.
-    with jax.debug_nans(True), jax.disable_jit():
+    with (
+        jax.debug_nans(True),
+        jax.debug_infs(True),
+        jax.checking_leaks(),
+        jax.debug_key_reuse(True),
+        jax.disable_jit(),
+    ):
         assert all(np.isfinite(result).all() for result in value_and_gradient(EVERY[name], x))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("mode", "x", "found"),
+    [(jax.debug_nans, [np.inf, -np.inf], "nan"), (jax.debug_infs, [3e38, 3e38], "inf")],
+)
+def test_a_bad_float_that_a_pool_makes_is_reported(mode, x, found, wrap):
+    x, sums = f32(x), wrap(lambda x: jaxpool.avg_pool(x, 2, axes=0, divisor_override=1))
+    with mode(True), pytest.raises(FloatingPointError, match=rf"\({found}\).*jaxpool"):
+        sums(x)
+
+
+@pytest.mark.parametrize("name", ["max 3/2/1", "gem"])
+def test_no_tracer_leaks_from_a_compiled_gradient(name):
+    # A shape of its own, so that no trace comes from a cache. Lowering traces the back end's loops.
+    x = jax.ShapeDtypeStruct((3, 8, 8, 1), np.float32)
+    with jax.checking_leaks():
+        lowered = jax.jit(functools.partial(value_and_gradient, EVERY[name])).lower(x)
+    assert lowered.out_info[1].shape == x.shape
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])

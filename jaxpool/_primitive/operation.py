@@ -112,7 +112,8 @@ class Operation:
         self.primitive = primitive = Primitive(f"jaxpool{step.__name__}")
         _BY_PRIMITIVE[primitive] = self
         primitive.multiple_results = True
-        primitive.def_impl(jax.disable_jit(False)(jax.jit(primitive.bind, static_argnames="call")))
+        self._compiled = jax.disable_jit(False)(jax.jit(primitive.bind, static_argnames="call"))
+        primitive.def_impl(self._eagerly)
         primitive.def_abstract_eval(self._result_types)
         for platform in (None, "cpu", "tpu"):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
@@ -142,6 +143,23 @@ class Operation:
         if self._ties is None:
             return None
         return self._ties(call.window, *call.structure.unflatten(arrays), **dict(call.options))
+
+    def _eagerly(self, *arrays: Array, call: _Call) -> list[Array]:
+        finds_nan, finds_inf = jax.debug_nans.value, jax.debug_infs.value
+        if not (finds_nan or finds_inf):
+            return self._compiled(*arrays, call=call)
+        # On a bad result, JAX runs a `jit` again without compiling it, which would lead back here.
+        with jax.debug_nans(False), jax.debug_infs(False):
+            results = self._compiled(*arrays, call=call)
+            for name, is_sought, test in (
+                ("nan", finds_nan, jnp.isnan),
+                ("inf", finds_inf, jnp.isinf),
+            ):
+                if is_sought and any(test(result).any() for result in results):
+                    raise FloatingPointError(
+                        f"invalid value ({name}) encountered in {self.primitive.name}"
+                    )
+        return results
 
     def _lower(self, platform: str | None, context: Any, *values: Any, call: _Call) -> Any:
         backend = backend_for(platform, _devices_sharing(context.module_context))

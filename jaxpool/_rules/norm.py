@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
@@ -237,7 +238,11 @@ def _scaled_norm(
     arguments = (backend, window, x, p, mask, norm)
     peak, total = _in_one_reading(*arguments) or _peak_and_total(*arguments)
     y = _finished(window, p, mask, norm, peak, total)
-    return [y, peak.astype(dtypes.compare_dtype(x.dtype)), total]
+    peak = peak.astype(dtypes.compare_dtype(x.dtype))
+    if norm.kernel.absent == -np.inf:
+        # `jax_debug_infs` would report an empty window's peak. Its total is 0, so any other serves.
+        peak = jnp.where(peak == -np.inf, jnp.finfo(peak.dtype).max, peak)
+    return [y, peak, total]
 
 
 def _slope_of_total(

@@ -39,6 +39,7 @@ def sum_of_dilated(y: Array, windows: dict[int, tuple[int, int, tuple[int, int],
     config = [windows.get(axis, (1, 1, (0, 0), 1)) for axis in range(y.ndim)]
     sizes, steps, ends, dilations = zip(*config, strict=True)
     # For correctness: XLA can abort the process on negative padding, so that is cut off afterwards.
+    # The GPU's compiler of JAX 0.10.2 did; later ones have not been tried.
     pads: Any = [tuple(max(n, 0) if isinstance(n, int) else n for n in pair) for pair in ends]
     total = lax.reduce_window(
         y, np.zeros((), y.dtype), lax.add, sizes, None, pads, steps, dilations

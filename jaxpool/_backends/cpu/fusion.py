@@ -61,8 +61,11 @@ def in_one_loop(value: Array, bits: Array, *, is_padded: bool) -> tuple[Array, A
     else:
         copies = (lax.broadcast(value, (2,)), lax.broadcast(bits, (2,)))
 
+    # `merge` stays in the traced program, so it must not close over the tracer `value`.
+    dtype = value.dtype
+
     def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         either = float_bits(a[0]) | float_bits(b[0])
-        return lax.bitcast_convert_type(either, value.dtype), a[1] | b[1]
+        return lax.bitcast_convert_type(either, dtype), a[1] | b[1]
 
-    return lax.reduce(copies, (np.zeros((), value.dtype), np.zeros((), bits.dtype)), merge, (0,))
+    return lax.reduce(copies, (np.zeros((), dtype), np.zeros((), bits.dtype)), merge, (0,))
