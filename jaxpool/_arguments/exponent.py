@@ -11,6 +11,8 @@ from jaxpool._arguments import checks
 
 # These powers are taken by multiplication; any other takes logarithms.
 SMALL_POWERS = (1, 2, 3, 4)
+# Any lower exponent is refused, as 0 is.
+SMALLEST = float(np.finfo(np.float32).tiny)
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +40,7 @@ class Exponent:
         with np.errstate(over="ignore"):
             value = np.asarray(value, jnp.result_type(float))
             single = value.astype(np.float32)
-        if not np.all(single >= np.finfo(np.float32).tiny):
+        if not np.all(single >= SMALLEST):
             raise ValueError(f"{name} must be positive, or inf, got {p!r}.")
         small_power = int(value) if value.ndim == 0 and value in SMALL_POWERS else None
         return cls(

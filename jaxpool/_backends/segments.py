@@ -35,9 +35,13 @@ class Segments:
         ids = not_folded(ids)
         ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
         self.axis, self.count = axis, count
-        self.is_kept = (ids >= 0) & (ids < count)
-        # JAX would wrap a negative id; one past the end is dropped.
-        self._ids = jnp.where(self.is_kept, ids, count).astype(np.int32)
+        # An id past the end becomes `count`, and a negative one, which JAX would wrap, `count + 1`.
+        self._ids = jnp.where(ids < 0, count + 1, jnp.minimum(ids, count)).astype(np.int32)
+
+    @property
+    def is_kept(self) -> Array:
+        """Which elements are in a segment."""
+        return self._ids < self.count
 
     def positions(self) -> Array:
         """Each element's place along the axis."""
@@ -85,7 +89,26 @@ class Segments:
 
     def sizes(self, flags: Array | None) -> Array:
         """How many elements of each segment are flagged, as int32; all of them for `None`."""
-        return self.sum((self.is_kept if flags is None else self.is_kept & flags).astype(np.int32))
+        return lax.slice_in_dim(self._tally(flags), 0, self.count, axis=self.axis)
+
+    def has_id_past_the_end(self, flags: Array | None) -> Array:
+        """For each row, with length 1 along `axis`.
+
+        `flags` do not change the answer. Given those of a call of `sizes`, it shares that scatter.
+        """
+        return lax.slice_in_dim(self._tally(flags), self.count, None, axis=self.axis) > 0
+
+    def _tally(self, flags: Array | None) -> Array:
+        """The sizes, and after them the number of ids that are past the end."""
+
+        def scatter(ones: Array, ids: Array) -> Array:
+            start = jnp.zeros_like(ones, shape=(self.count + 1, *ones.shape[1:]))
+            return start.at[ids].add(ones, mode="drop")
+
+        if flags is None:
+            return self._for_each_row(scatter, jnp.ones_like(self._ids), self._ids)
+        ones = (flags | (self._ids == self.count)).astype(np.int32)
+        return self._for_each_row(scatter, ones, self._ids)
 
     def _for_each_row(self, step: Callable[..., Array], x: Array, ids: Array) -> Array:
         """`step(x, ids)` along a first axis, with a vector of ids, for each index before `axis`."""

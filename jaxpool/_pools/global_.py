@@ -45,7 +45,8 @@ def global_avg_pool(
         mask: As in [`jaxpool.max_pool`][]. It hides a NaN, in `x` or in `weights`.
         keepdims: Keep the pooled axes, with length 1.
         weights: Not negative, of the rank of `x`, and broadcastable to it. They have gradients. A
-            weight of 0 does not hide a NaN.
+            weight of 0 does not hide a NaN. A negative one raises if it is concrete, and makes its
+            results NaN if it is traced.
 
     Returns:
         The shape of `x` without the pooled axes, unless `keepdims` keeps them.

@@ -11,12 +11,14 @@ from jax.typing import ArrayLike
 from jaxpool._arguments import checks
 from jaxpool._arguments.checks import Ties
 from jaxpool._pools.marks import site
+from jaxpool._rules.bad_values import range_shown_to_checkify
 from jaxpool._rules.segments import segment_max, segment_mean
 from jaxpool._windows.geometry import WholeAxis
 from jaxpool._windows.window import Window
 
 _max = jax.jit(segment_max, static_argnames=("window", "count", "ties", "with_indices"))
 _mean = jax.jit(segment_mean, static_argnames=("window", "count"))
+_shown_to_checkify = jax.jit(range_shown_to_checkify, static_argnames=("size", "lowest"))
 
 _MOST = 2**31 - 1
 
@@ -38,8 +40,8 @@ def _parse(x: Array, segment_ids: Any, num_segments: Any, axis: Any, mask: Any) 
         )
     axis %= x.ndim
     length, count = x.shape[axis], checks.integer("num_segments", num_segments, 1)
-    if count > _MOST:
-        raise ValueError(f"num_segments must be less than 2**31, got {count}. Pool in parts.")
+    if count >= _MOST:
+        raise ValueError(f"num_segments must be less than 2**31 - 1, got {count}. Pool in parts.")
     if isinstance(length, int) and length > _MOST:
         raise ValueError(
             f"x has {length} elements along axis {axis}; the limit is 2**31 - 1. Pool it in parts."
@@ -62,6 +64,8 @@ def _checked_ids(given: Any, count: int) -> Array:
         raise TypeError(
             f"segment_ids must be integers, got dtype {ids.dtype}. Pass segment_ids.astype(int)."
         )
+    if checks.holds_tracer(given):
+        return _shown_to_checkify(ids, count, lowest=None)
     if extent := checks.concrete_range(given):
         if extent[1] >= count:
             raise ValueError(
@@ -92,7 +96,8 @@ def segment_max_pool(
         x: Any real dtype, or bool.
         segment_ids: Integers in any order, of shape `(x.shape[axis],)`, or `x.shape[:axis + 1]` for
             a different packing in each row. A negative id is padding. An id of `num_segments` or
-            more raises if it is concrete, and is dropped if it is traced.
+            more raises if it is concrete. If it is traced, the results of its row are NaN, as is
+            their gradient, and `checkify.index_checks` reports it.
         num_segments: A positive int, known at trace time.
         axis: The axis that the ids run along.
         mask: As in [`jaxpool.max_pool`][].

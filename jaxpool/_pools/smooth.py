@@ -9,9 +9,10 @@ from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.checks import Ints, Padding
-from jaxpool._arguments.exponent import Exponent
+from jaxpool._arguments.exponent import SMALLEST, Exponent
 from jaxpool._pools.marks import site
 from jaxpool._pools.sliding import parse_sliding
+from jaxpool._rules.bad_values import nan_factor, usable_exponent
 from jaxpool._rules.formulas import Exponential, Power, power
 from jaxpool._rules.max import window_extremum
 from jaxpool._rules.norm import Norm, window_norm
@@ -23,12 +24,12 @@ from jaxpool._windows.window import Window
 def _smooth(window: Window, norm: Norm, x: Array, mask: Array | None, p: Exponent) -> Array:
     value = dtypes.rounded(jnp.asarray(p.value)).astype(dtypes.sum_dtype(x.dtype))
     value = value.reshape((1,) * (x.ndim - value.ndim) + value.shape)
-    is_usable = jnp.isfinite(value) & (value > 0)
+    is_usable = jnp.isfinite(value) & (value >= SMALLEST)
 
-    y = window_norm(window, norm, x, jnp.where(is_usable, value, 1.0), mask)
+    usable = usable_exponent(value, ~is_usable) if p.is_traced else jnp.where(is_usable, value, 1.0)
+    y = window_norm(window, norm, x, usable, mask)
     if p.is_traced:
-        # A NaN constant would trip jax_debug_nans even where it is not chosen.
-        y = y * jnp.sqrt(jnp.where(is_usable, 1.0, -1.0).astype(y.dtype))
+        y = y * nan_factor(~is_usable, y.dtype)
     if p.has_inf:
         elements = norm.elements(x, mask)
         if isinstance(norm.kernel, Power):

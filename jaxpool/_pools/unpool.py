@@ -25,8 +25,8 @@ def max_unpool(
 
     Where indices repeat, the last value is kept, on every backend, and only that one takes the
     gradient. An index of -1 is skipped. Any other index outside the output raises if it is
-    concrete. If it is traced, as under `jit`, its value is dropped, and `checkify.index_checks`
-    reports it.
+    concrete. If it is traced, as under `jit`, that example and channel of the result are NaN, as is
+    their gradient, and `checkify.index_checks` reports it.
 
     Args:
         indices: Of the shape of `y`, as `max_pool_with_indices` returns them.

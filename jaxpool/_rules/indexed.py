@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxpool._backends.interface import Backend
 from jaxpool._primitive.operation import LinearOperation
+from jaxpool._rules.bad_values import range_shown_to_checkify, spoiled
 from jaxpool._windows.slicing import cut
 from jaxpool._windows.window import Window
 
@@ -25,22 +26,12 @@ def take_along(x: Array, places: Array, axis: int) -> Array:
 
 
 def unpool(y: Array, indices: Array, axes: tuple[int, ...], lengths: tuple[int, ...]) -> Array:
-    """Zeros of `lengths` along `axes`, with each value of `y` at its row-major index."""
-    if 0 not in indices.shape:
-        indices = _shown_to_checkify(indices, math.prod(lengths))
-    return _put(Window.global_(y.shape, axes), y, indices, lengths=lengths)[0]
+    """Zeros of `lengths` along `axes`, with each value of `y` at its row-major index.
 
-
-def _shown_to_checkify(indices: Array, size: int) -> Array:
-    """`indices` plus a zero, read from an array of `size` at the index that is most out of range.
-
-    XLA folds the read away. `checkify.debug_check` would slow down every call of the program.
+    An index of -1 is skipped. Any other that is out of range spoils its plane.
     """
-    signed = indices.astype(jnp.result_type(int))
-    worst = jnp.where(signed.min() < -1, signed.min(), jnp.maximum(signed.max(), 0))
-    zeros = jnp.zeros(size, bool)
-    zero = lax.dynamic_index_in_dim(zeros, worst, keepdims=False, allow_negative_indices=False)
-    return indices + zero.astype(indices.dtype)
+    indices = range_shown_to_checkify(indices, math.prod(lengths), lowest=-1)
+    return _put(Window.global_(y.shape, axes), y, indices, lengths=lengths)[0]
 
 
 @LinearOperation.forward
@@ -62,8 +53,7 @@ _take.is_transpose_of(_give_back)
 def _put(
     backend: Backend, window: Window, y: Array, indices: Array, *, lengths: tuple[int, ...]
 ) -> list[Array]:
-    def put(size: int, values: Array, places: Array) -> Array:
-        last = _last_writers(size, places)
+    def put(last: Array, values: Array, places: Array) -> Array:
         return jnp.where(last < 0, np.zeros((), y.dtype), _read(values, last))
 
     return [_in_each_plane(backend, put, window.axes, y, indices, lengths, lengths)]
@@ -73,8 +63,8 @@ def _put(
 def _take_back(
     backend: Backend, window: Window, grad: Array, indices: Array, *, lengths: tuple[int, ...]
 ) -> list[Array]:
-    def take(size: int, grad: Array, places: Array) -> Array:
-        is_last = _read(_last_writers(size, places), places) == lax.iota(np.int32, places.size)
+    def take(last: Array, grad: Array, places: Array) -> Array:
+        is_last = _read(last, places) == lax.iota(np.int32, places.size)
         return jnp.where(is_last, _read(grad, places), np.zeros((), grad.dtype))
 
     take_all = functools.partial(_in_each_plane, backend, take, window.axes)
@@ -97,17 +87,24 @@ def _read(vector: Array, places: Array) -> Array:
 
 def _in_each_plane(
     backend: Backend,
-    move: Callable[[int, Array, Array], Array],
+    move: Callable[[Array, Array, Array], Array],
     axes: tuple[int, ...],
     x: Array,
     indices: Array,
     unpooled: tuple[int, ...],
     wanted: tuple[int, ...],
 ) -> Array:
-    """`move(size, x, places)` on vectors, with a result of the `wanted` lengths along `axes`.
+    """`move(last writers, x, places)` on vectors, with a result of `wanted` lengths along `axes`.
 
-    `indices` count over the `unpooled` lengths. One that is out of range becomes `size`.
+    `indices` count over the `unpooled` lengths. One of -1 is skipped, and any other that is out of
+    range spoils its plane.
     """
+
+    def moved_and_is_bad(size: int, planes: int, x: Array, places: Array) -> tuple[Array, Array]:
+        # Each plane's bad indices go to a spare place, so that no other reading has to find them.
+        last = _last_writers(size + planes, places)
+        return move(last[:size], x, places), last[size:] >= 0
+
     # The pooled axes become one, where the first of them was.
     at, size = min(axes), math.prod(unpooled)
     together = tuple(range(at, at + len(axes)))
@@ -116,16 +113,23 @@ def _in_each_plane(
     )
     before, after = x.shape[:at], x.shape[at + 1 :]
     indices += jnp.zeros_like(x, indices.dtype, shape=(*before, indices.shape[at], *after))
-    places = jnp.where((indices < 0) | (indices > size - 1), size, indices.astype(np.uint32))
+    # In a plane, `size` is the spare place, and `size + 1` is dropped.
+    is_outside = (indices < 0) | (indices > size - 1)
+    places = jnp.where(is_outside, np.uint32(size), indices.astype(np.uint32))
+    if jnp.issubdtype(indices.dtype, jnp.signedinteger):
+        places = jnp.where(indices == -1, np.uint32(size + 1), places)
     rows, columns = math.prod(before), math.prod(after)
-    if backend.flattens and 0 < rows * columns * max(size, places.shape[at]) < 2**31:
-        places, total = places.reshape(rows, -1, columns), rows * size * columns
+    if backend.flattens and 0 < rows * columns * max(size + 1, places.shape[at]) < 2**31:
+        places, planes = places.reshape(rows, -1, columns), rows * columns
         row, column = (lax.broadcasted_iota(np.uint32, places.shape, axis) for axis in (0, 2))
-        places = jnp.where(places == size, total, (row * size + places) * columns + column)
-        moved = move(total, x.ravel(), places.ravel())
+        inside = (row * size + places) * columns + column
+        outside = places * planes + row * columns + column
+        places = jnp.where(places < size, inside, outside)
+        moved, is_bad = moved_and_is_bad(size * planes, planes, x.ravel(), places.ravel())
     else:
-        in_plane = functools.partial(move, size)
+        in_plane = functools.partial(moved_and_is_bad, size, 1)
         for axis in [1] * len(after) + [0] * len(before):
             in_plane = jax.vmap(in_plane, axis, axis)
-        moved = in_plane(x, places)
-    return jnp.moveaxis(moved.reshape(*before, *wanted, *after), together, axes)
+        moved, is_bad = in_plane(x, places)
+    is_bad = is_bad.reshape(*before, *[1] * len(axes), *after)
+    return jnp.moveaxis(spoiled(moved.reshape(*before, *wanted, *after), is_bad), together, axes)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
@@ -47,7 +48,10 @@ def _pooled(
         wide = placed_alike(dtypes.widened_as_stored(x), *jax.tree.leaves((mask, weights)))[0]
         mask = None if mask is None else not_folded(mask)
         if weights is not None:
-            weights = _in_range(window, masked(dtypes.rounded(weights).astype(wide.dtype), mask))
+            weights = dtypes.rounded(weights).astype(wide.dtype)
+            # A negative weight raises in an eager call even if it is masked, so it counts here too.
+            (factor,) = _nan_if_negative(window, lax.stop_gradient(weights))
+            weights = _in_range(window, masked(weights, mask)) * factor
         elif mask is not None:
             weights = mask.astype(wide.dtype)
         # Zeros in place of what is masked keep a NaN there out of every value and gradient.
@@ -64,6 +68,12 @@ def _pooled(
 
 def _is_worth_saving(primitive: Any, *operands: Any, **params: Any) -> bool:
     return primitive in (_moments.primitive, _largest.primitive, _total_weight.primitive)
+
+
+@Operation.forward
+def _nan_if_negative(backend: Backend, window: Window, weights: Array) -> list[Array]:
+    """Elsewhere 1. Inside an operation, `jax_debug_nans` does not see the constant NaN."""
+    return [jnp.where(weights < 0, np.nan, jnp.ones_like(weights))]
 
 
 def _in_range(window: Window, weights: Array) -> Array:

@@ -3,7 +3,8 @@
 The maximum saves the ids and its winners: under `"split"` a byte per element, and under `"first"`
 an index per segment. The mean saves the ids and the mask.
 
-A `Window` here says only which axis is pooled. `ids` has the rank of the input.
+A `Window` here says only which axis is pooled. `ids` has the rank of the input. An id past the last
+segment spoils every result of its row, and every derivative.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxpool._arguments import dtypes
 from jaxpool._backends.bits import wins
@@ -20,6 +21,7 @@ from jaxpool._backends.interface import Backend
 from jaxpool._backends.segments import Segments
 from jaxpool._primitive.operation import LinearOperation, Operation
 from jaxpool._primitive.placement import placed_alike
+from jaxpool._rules.bad_values import spoiled
 from jaxpool._rules.mean import masked
 from jaxpool._rules.winners import Extremum, extremum
 from jaxpool._windows.window import Window
@@ -76,6 +78,17 @@ class _Search:
         return _spread_to_segment_winners(self.window, grad, *saved, count=self.count, ties=ties)[0]
 
 
+def _checked(segments: Segments, y: Array, flags: Array | None) -> Array:
+    return spoiled(y, segments.has_id_past_the_end(flags))
+
+
+def _checked_by_winners(segments: Segments, y: Array, winners: Array, ties: str) -> Array:
+    if ties == "split":
+        return _checked(segments, y, winners != 0)
+    # Indices are spoiled themselves, which makes them lower than -1.
+    return spoiled(y, lax.slice_in_dim(winners, 0, 1, axis=segments.axis) < -1)
+
+
 def _maximum(backend: Backend, segments: Segments, x: Array, mask: Array | None) -> Array:
     present = x if mask is None else jnp.where(mask, x, dtypes.bound(x.dtype, upper=False))
     y = segments.maximum(present, scatter_keeps_nan=backend.scatter_keeps_nan)
@@ -93,7 +106,8 @@ def _segment_max(
     count: int,
     ties: str,
 ) -> list[Array]:
-    return [_maximum(backend, Segments(ids, window.axes[0], count), x, mask)]
+    segments = Segments(ids, window.axes[0], count)
+    return [_checked(segments, _maximum(backend, segments, x, mask), mask)]
 
 
 @Operation.forward
@@ -114,11 +128,12 @@ def _find_segment_winners(
         y = _maximum(backend, segments, x, mask)
         won = masked(wins(x, segments.spread(y)) & segments.is_kept, mask)
         if ties == "split":
-            return [y, won.astype(np.int8)]
+            return [_checked(segments, y, mask), won.astype(np.int8)]
         # The first winner has the highest rank; among NaNs, the last.
         place, lowest = segments.positions(), dtypes.bound(np.int32, upper=False)
         rank = segments.maximum(jnp.where(won, jnp.where(jnp.isnan(x), place, -place), lowest))
-        return [y, jnp.where(rank > lowest, jnp.abs(rank), -1)]
+        indices = jnp.where(rank > lowest, jnp.abs(rank), -1)
+        return [_checked(segments, y, mask), _checked(segments, indices, mask)]
 
     # Winners are found by equality, so both sides must read one stored `x`.
     return backend.isolate(search, x)
@@ -150,7 +165,8 @@ def _spread_to_segment_winners(
 ) -> list[Array]:
     segments = Segments(ids, window.axes[0], count)
     share = _shared(segments, dtypes.widened(grad), winners, ties).astype(grad.dtype)
-    return [_at_winners(segments, segments.spread(share), winners, ties)]
+    grad_x = _at_winners(segments, segments.spread(share), winners, ties)
+    return [_checked_by_winners(segments, grad_x, winners, ties)]
 
 
 @LinearOperation.backward
@@ -166,7 +182,8 @@ def _collect_from_segment_winners(
 ) -> list[Array]:
     segments = Segments(ids, window.axes[0], count)
     total = segments.sum(_at_winners(segments, dtypes.widened(tangent), winners, ties))
-    return [_shared(segments, total, winners, ties).astype(tangent.dtype)]
+    moved = _shared(segments, total, winners, ties).astype(tangent.dtype)
+    return [_checked_by_winners(segments, moved, winners, ties)]
 
 
 @Operation.forward
@@ -208,7 +225,7 @@ def _segment_mean(
 ) -> list[Array]:
     segments = Segments(ids, window.axes[0], count)
     total = segments.sum(masked(dtypes.widened(x), mask))
-    return [_over_sizes(segments, total, mask).astype(x.dtype)]
+    return [_checked(segments, _over_sizes(segments, total, mask), mask).astype(x.dtype)]
 
 
 @LinearOperation.backward
@@ -217,7 +234,7 @@ def _spread_segment_mean(
 ) -> list[Array]:
     segments = Segments(ids, window.axes[0], count)
     share = _over_sizes(segments, dtypes.widened(grad), mask).astype(grad.dtype)
-    return [masked(segments.spread(share), mask)]
+    return [_checked(segments, masked(segments.spread(share), mask), mask)]
 
 
 _segment_mean.is_transpose_of(_spread_segment_mean)

@@ -144,8 +144,18 @@ def lp_pool(
 def _exponents(norm_type: Any, x: Array, axes: tuple[int, ...]) -> Array:
     p = checks.real_array("norm_type", norm_type)
     check_broadcasts("norm_type", p.shape, x.shape, axes)
-    if not checks.holds_tracer(norm_type) and not np.all(np.abs(np.asarray(norm_type)) > 0):
-        raise ValueError(f"norm_type must hold numbers other than 0, got {norm_type!r}.")
+    if checks.holds_tracer(norm_type):
+        return p
+    given = np.asarray(norm_type)
+    if not np.all(np.isfinite(given) & (given != 0)):
+        raise ValueError(
+            f"norm_type must hold finite numbers other than 0, got {norm_type!r}. For a maximum "
+            "or a minimum, pass one infinite number."
+        )
+    if all(jnp.issubdtype(array.dtype, jnp.integer) for array in (x, p)) and given.min() < 0:
+        raise ValueError(
+            f"norm_type {norm_type!r} holds a negative power of integers. Pass floats."
+        )
     return p
 
 

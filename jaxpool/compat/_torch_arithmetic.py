@@ -5,11 +5,11 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
 from jaxpool._arguments.exponent import SMALL_POWERS
+from jaxpool._rules import bad_values
 from jaxpool._rules.formulas import power
 from jaxpool._rules.max import window_extremum
 from jaxpool._rules.mean import window_count, window_sum
@@ -71,16 +71,25 @@ def signed_norm(window: Window, x: Array, p: float) -> Array:
 
 @functools.partial(jax.jit, static_argnames="window")
 def signed_norm_by_array(window: Window, x: Array, p: Array) -> Array:
-    """As `signed_norm`, with a gradient in `p`, which broadcasts with the output."""
+    """As `signed_norm`, with a gradient in `p`, which broadcasts with the output.
+
+    An entry of `p` that is 0 or not finite gives NaN, and so does a negative integer power of
+    integers.
+    """
+    p = p.reshape((1,) * (x.ndim - p.ndim) + p.shape)
+    are_integers = all(jnp.issubdtype(array.dtype, jnp.integer) for array in (x, p))
     p = dtypes.rounded(p).astype(dtypes.sum_dtype(x.dtype))
-    return _norm_of_taps(window, x, p.reshape((1,) * (x.ndim - p.ndim) + p.shape))
+    is_bad = (p <= 0) if are_integers else (p == 0) | ~jnp.isfinite(p)
+    y = _norm_of_taps(window, x, bad_values.usable_exponent(p, is_bad))
+    return y * bad_values.nan_factor(is_bad, y.dtype)
 
 
 def _norm_of_taps(window: Window, x: Array, p: float | Array) -> Array:
     values, valid = window_patches(window, dtypes.widened_as_stored(x), None)
     # The scale brings the largest power near 1.
     sizes = lax.stop_gradient(jnp.abs(values))
-    scale = jnp.where(p > 0, sizes.max(-1), sizes.min(-1, where=valid, initial=np.inf))
+    least = jnp.where(valid, sizes, jnp.finfo(sizes.dtype).max).min(-1)
+    scale = jnp.where(p > 0, sizes.max(-1), least)
     is_usable = (scale > 0) & jnp.isfinite(scale)
     # A power of two adds no rounding, so sums that cancel in torch cancel here.
     scale = jnp.where(jnp.abs(p) <= 32, dtypes.power_of_two_below(scale), scale)

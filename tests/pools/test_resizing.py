@@ -104,11 +104,6 @@ def test_unpooling_restores_odd_sizes_and_refuses_smaller_ones():
         jax.jit(lambda y: max_unpool(y, indices, (6, 6)))(y)
 
 
-def test_traced_indices_outside_the_output_are_dropped_not_wrapped():
-    unpool = jax.jit(lambda y, indices: max_unpool(y, indices, 3, axes=0))
-    assert_equal(unpool(f32([1, 2, 3, 4]), np.array([-1, -2, 3, 0])), [4, 0, 0])
-
-
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16"])
 def test_unpooling_keeps_the_dtype(dtype):
     y = max_unpool(f32([1]).astype(dtype), np.array([1], np.int8), 200, axes=0)

@@ -129,13 +129,16 @@ def test_no_elements_give_empty_segments(kind):
 
 
 @pytest.mark.parametrize("dtype", quick_first(["int8", "uint8", "int32", "uint32"]))
-def test_a_traced_id_past_the_end_is_dropped_whatever_its_dtype(dtype):
-    ids = np.array([0, np.iinfo(dtype).max, 100], dtype)
+def test_a_traced_id_is_compared_with_the_count_whatever_its_dtype(dtype):
+    ids, x = np.array([0, np.iinfo(dtype).max, 100], dtype), f32([1, 2, 3])
     for count, name in itertools.product([101, 300], ["segment_max_pool", "segment_avg_pool"]):
         pool = jax.jit(getattr(jaxpool, name), static_argnums=2)
-        got = value_and_gradient(lambda x, pool=pool, n=count: pool(x, ids, n), f32([1, 2, 3]))
-        loops, arguments = getattr(reference, name), ([1, 2, 3], ids, count)
-        assert_pairs_close(got, (loops(*arguments), loops.grad(weights(count), *arguments)))
+        got = value_and_gradient(lambda x, pool=pool, n=count: pool(x, ids, n), x)
+        wanted = np.full(count, np.nan), np.full(3, np.nan)
+        if ids.max() < np.int64(count):
+            loops = getattr(reference, name)
+            wanted = loops(x, ids, count), loops.grad(weights(count), x, ids, count)
+        assert_pairs_close(got, wanted)
 
 
 def test_a_negative_id_of_64_bits_is_padding():
