@@ -20,6 +20,7 @@ from jaxpool._backends.barriers import not_folded
 from jaxpool._backends.interface import Backend, extreme
 from jaxpool._primitive.operation import Operation
 from jaxpool._primitive.placement import placed_alike
+from jaxpool._rules.formulas import finite
 from jaxpool._rules.isolated_sums import isolated_sum, with_isolated_gradient
 from jaxpool._rules.mean import masked, window_mean, window_sum
 from jaxpool._windows.plan import plan_for
@@ -38,7 +39,19 @@ def mean_and_std(
     window: Window, x: Array, mask: Array | None, weights: Array | None, eps: float
 ) -> tuple[Array, Array]:
     mean, std = _pooled(window, eps, x, mask, weights)
+    if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize >= mean.dtype.itemsize:
+        # As floats, large integers lose their last digits, which may be all that they differ by.
+        _, std = _pooled(window, eps, _distances(x, lax.stop_gradient(mean)), mask, weights)
     return mean, std
+
+
+def _distances(integers: Array, centre: Array) -> Array:
+    """From an integer near `centre`, as floats. They are rounded only after the subtraction."""
+    centre = jnp.where(jnp.isnan(centre), 0.0, centre)
+    pivot, unsigned = centre.astype(integers.dtype), f"uint{8 * integers.dtype.itemsize}"
+    # The difference may wrap around in a signed integer, but it fits an unsigned one.
+    size = (jnp.maximum(integers, pivot) - jnp.minimum(integers, pivot)).astype(unsigned)
+    return jnp.where(integers < pivot, -size.astype(centre.dtype), size.astype(centre.dtype))
 
 
 def _pooled(
@@ -134,14 +147,23 @@ def _moments(
     peak = jnp.maximum(_largest(window, x)[0], math.sqrt(eps))
     unit = power_of_two_below(peak / _SCALED_PEAK)
     scale = exact_reciprocal(unit)
-    mean = average.of(x * scale)
-    # About the mean, because the difference of two large means would lose a small variance.
-    variance = average.of(jnp.square(x * scale - mean))
+    # Distances are taken from the mean, because the difference of two large means would lose a
+    # small variance. The mean's own rounding may be as large as the deviation, so it comes in two
+    # parts: a rough value, and the mean distance from that.
+    rough = _rough_mean(window, average, x) * scale
+    rest = average.of(x * scale - rough)
+    mean, variance = rough + rest, average.of(jnp.square(x * scale - rough - rest))
     # Given a constant, JAX 0.10.2 squares the scale first, which may overflow; 0.12.1 does not.
     floor = not_folded(jnp.asarray(math.sqrt(eps), x.dtype)) * scale
     std = jnp.sqrt(variance + jnp.square(floor)) * unit
     # Beside huge elements, the scaled `eps` is lost.
     return [mean * unit, average.or_zero(jnp.where(variance == 0, math.sqrt(eps), std))]
+
+
+def _rough_mean(window: Window, average: _Average, x: Array) -> Array:
+    """A finite value near the mean. It needs no peak, so one reading of `x` can give both."""
+    shrink = power_of_two_below(0.25 / jnp.asarray(window.size * 1.0, x.dtype))
+    return finite(average.of(x * shrink) * exact_reciprocal(shrink))
 
 
 @_moments.define_tangents
@@ -158,16 +180,23 @@ def _moments_tangents(
             terms.append(isolated_sum(window, weights_move) * slope_in_weights)
         return average.of_weighted(functools.reduce(jnp.add, terms))
 
-    mean_moves = average_move(None if x_moves is None else average.weighted(x_moves), x - mean)
+    weighted_moves = None if x_moves is None else average.weighted(x_moves)
     if eps is None:
-        return [mean_moves]
+        return [average_move(weighted_moves, x - mean)]
 
     # A root has no derivative at 0. Distances are scaled by 1/4, so that they cannot overflow.
     std, largest = results[1], jnp.finfo(x.dtype).max
     per_quarter = masked(4 / jnp.where(std == 0, 1.0, std), std != 0)
+
+    def score_of(quarter: Array) -> Array:
+        # The score of an element without weight can be any size.
+        return jnp.clip(quarter * per_quarter, -largest, largest)
+
     quarter = x * 0.25 - mean * 0.25
-    # The score of an element without weight can be any size.
-    score = jnp.clip(quarter * per_quarter, -largest, largest)
+    if weights_move is not None:
+        # `mean` is rounded. Its error cancels in the gradient of `x`, but not in the weights'.
+        quarter -= average.of(score_of(quarter)) * (std * 0.25)
+    score, mean_moves = score_of(quarter), average_move(weighted_moves, 4 * quarter)
     through_x = None
     if x_moves is not None:
         through_x = average.weighted(score) * (x_moves - isolated_sum(window, mean_moves))

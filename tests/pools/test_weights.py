@@ -37,6 +37,27 @@ def test_a_large_mean_does_not_swamp_the_deviation():
     assert_close(global_stats_pool(f32([10000, 10001, 10002]), 0, eps=0), [10001, (2 / 3) ** 0.5])
 
 
+def test_one_odd_element_among_many_large_ones_has_its_deviation():
+    x = np.full(100_000, 12345678, np.float32)
+    x[0] += 1
+    assert_close(global_stats_pool(x, 0, eps=0)[1], x.std(dtype=float), atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+def test_the_deviation_of_integers_that_no_float_tells_apart(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([[2**24, 2**24 + 1], [high - 2, high], [low, low + 6], [low, high]], dtype)
+    assert_close(global_stats_pool(x, 1, eps=0)[1], [0.5, 1, 3, 2**31])
+
+
+def test_the_gradient_of_statistics_in_their_weights_beside_a_large_mean():
+    x = f32([2**24, 2**24 + 2])
+    slopes = jax.jit(jax.jacrev(lambda w: global_stats_pool(x, 0, weights=w, eps=0)))(f32([3, 1]))
+    # With a share s on the second, the mean is 2 * s and the deviation 2 * sqrt(s * (1 - s)).
+    share_slopes = np.array([-1, 3]) / 16
+    assert_close(slopes, [2 * share_slopes, share_slopes / (3 / 4) ** 0.5])
+
+
 @pytest.mark.parametrize("eps", [0, 1e-5])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("run", quick_first([jax.jit, jax.disable_jit()]), ids=["jit", "eager"])
@@ -110,6 +131,8 @@ def test_a_weighted_mean_survives_products_that_are_out_of_range(backend, x, w, 
         ([3e38, 3e38, -3e38], None, 1e-5),
         ([1e-30, 3e-30, 4e-30], None, 1e-5),
         ([2.0**127, 2.0**127], None, 1e-5),
+        ([2.0**24, 2.0**24 + 2], None, 0),
+        ([2.0**24, 2.0**24 + 2, 2.0**24 + 6], [1, 2, 1], 0),
     ],
 )
 def test_a_deviation_and_its_gradient_are_right_whenever_they_fit(x, w, eps):
