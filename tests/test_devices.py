@@ -66,6 +66,29 @@ def test_sharding_other_axes_changes_nothing_and_needs_no_collective(name, kind,
     assert not re.findall(COLLECTIVES, program)
 
 
+@pairwise(
+    quick=2,
+    pad_mode=["edge", "reflect", "symmetric", "wrap"],
+    spec=[BATCH, CHANNELS],
+    padding=[1, 40],
+)
+def test_every_pad_mode_works_on_an_explicit_mesh(pad_mode, spec, padding):
+    x, mask = X[:, :2, 0][:, :, None], tied((4, 2, 1, 4), 1) > -2
+    options = {"window_shape": 3, "padding": padding, "pad_mode": pad_mode, "axes": 1}
+
+    def pools(x, mask):
+        y, pullback = jax.vjp(lambda x: jaxpool.avg_pool(x, mask=mask, **options), x)
+        integers = jaxpool.max_pool_with_indices(x.astype(np.int32), **options)
+        return y, pullback(y)[0], jaxpool.blur_pool(x, **options), *integers
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        got = jax.jit(pools)(*jax.device_put((x, mask), spec))
+    y = reference.avg_pool(x, mask=mask, **options)
+    grad = reference.avg_pool.grad(y, x, mask=mask, **options)
+    others = reference.blur_pool(x, **options), *reference.max_pool_with_indices(x, **options)
+    assert_pairs_close(got, (y, grad, *others))
+
+
 ON_ONE_DEVICE = [
     ("unpool", CHANNELS),
     ("lp 2.5, overlapping", CHANNELS),
