@@ -53,7 +53,20 @@ def numeric_array(name: str, value: Any) -> Array:
     array = as_array(name, value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.inexact, jnp.integer, bool)):
         raise TypeError(f"{name} must hold numbers, got dtype {array.dtype}.")
+    _check_integers_fit(name, value, array)
     return array
+
+
+def _check_integers_fit(name: str, given: Any, array: Array) -> None:
+    """Without `jax_enable_x64`, JAX cuts NumPy's 64-bit integers down to 32 bits, silently."""
+    is_integer = isinstance(given, np.ndarray) and given.dtype.kind in "iu"
+    if is_integer and given.dtype != array.dtype and (extent := concrete_range(given)):
+        info = jnp.iinfo(array.dtype)
+        if extent[0] < info.min or extent[1] > info.max:
+            raise ValueError(
+                f"{name} runs from {extent[0]} to {extent[1]}, which {array.dtype} cannot hold. "
+                "Cast it to a float, or turn on jax_enable_x64."
+            )
 
 
 def real_array(name: str, value: Any) -> Array:
@@ -225,6 +238,7 @@ def checked_weights(given: ArrayLike | None, shape: tuple[int, ...]) -> Array | 
         raise TypeError(
             f"weights must be real numbers, got dtype {weights.dtype}. Pass booleans as mask."
         )
+    _check_integers_fit("weights", given, weights)
     if (extent := concrete_range(given)) and extent[0] < 0:
         raise ValueError(
             f"weights must not be negative, got {extent[0]:g}. If they are logits or an additive "

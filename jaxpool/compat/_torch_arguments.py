@@ -102,12 +102,22 @@ def avg_pool(
     )
     if divisor == 0:
         raise ValueError("divisor_override must not be 0. Pass None for the usual divisor.")
-    size = divisor and abs(divisor)
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        y = arithmetic.truncated_mean(window, x, with_padding, size)
-    else:
-        y = average.pool_mean(window, x, None, with_padding, size)
-    return -y if divisor and divisor < 0 else y
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        y = average.pool_mean(window, x, None, with_padding, divisor and abs(divisor))
+        return -y if divisor and divisor < 0 else y
+    if divisor is None or divisor >= window.size:
+        return arithmetic.truncated_mean(window, x, with_padding, divisor)
+    quotient = arithmetic.truncated_quotient(window, x, divisor)
+    return _if_it_fits(quotient, f"divisor_override={divisor}")
+
+
+def _if_it_fits(result: arithmetic.IntegerResult, cause: str) -> Array:
+    if not checks.is_traced(result.any_overflowed) and result.any_overflowed:
+        raise ValueError(
+            f"{cause} gives a result that {result.values.dtype} cannot hold. Cast the input to a "
+            "float or to a wider integer; int64 needs jax_enable_x64."
+        )
+    return result.values
 
 
 def _check_fits_in_3d(x: Array, sizes: tuple[int, ...]) -> None:
@@ -134,6 +144,8 @@ def lp_pool(
         return arithmetic.signed_norm_by_array(window, x, _exponents(norm_type, x, axes))
     if p == 0 or math.isnan(p):
         raise ValueError(f"norm_type must be a number other than 0, got {p}.")
+    if math.isinf(p) and jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return _if_it_fits(arithmetic.extreme_magnitude(window, x, p > 0), f"norm_type={p}")
     if not (jnp.issubdtype(x.dtype, jnp.integer) and isinstance(norm_type, numbers.Integral)):
         return arithmetic.signed_norm(window, jnp.abs(x) if jnp.iscomplexobj(x) else x, p)
     if p < 0:

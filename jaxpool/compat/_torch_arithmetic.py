@@ -2,9 +2,11 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
@@ -18,11 +20,45 @@ from jaxpool._rules.patches import window_patches
 from jaxpool._windows.window import Window
 
 
+class IntegerResult(NamedTuple):
+    """Integers that may not have fitted their dtype. Those that did not are `spoiled`."""
+
+    values: Array
+    any_overflowed: Array
+
+    @classmethod
+    def of(cls, values: Array, overflowed: Array) -> "IntegerResult":
+        values, any_overflowed = bad_values.spoiled(values, overflowed), overflowed.any()
+        shown = bad_values.shown_to_checkify(values, any_overflowed.astype(np.int32), 1)
+        return cls(shown, any_overflowed)
+
+
 @functools.partial(jax.jit, static_argnames=("window", "with_padding", "divisor"))
 def truncated_mean(window: Window, x: Array, with_padding: bool, divisor: int | None) -> Array:
-    """Exact wherever the result fits the dtype, though a window's sum may not.
+    """For a `divisor` of at least the window's size, so that the result fits the dtype of `x`."""
+    return _long_division(window, x, with_padding, divisor)[0].astype(x.dtype)
 
-    This is long division: each digit of `x` is summed on its own, from the highest down.
+
+@functools.partial(jax.jit, static_argnames=("window", "divisor"))
+def truncated_quotient(window: Window, x: Array, divisor: int) -> IntegerResult:
+    """Each window's sum over any `divisor`, as the default integer, or a wider one that `x` is."""
+    quotient, estimate = _long_division(window, x, False, abs(divisor))
+    if divisor < 0:
+        quotient, estimate = -quotient, -estimate
+    elif x.dtype.itemsize == quotient.dtype.itemsize:
+        quotient = quotient.astype(x.dtype)
+    # An integer that wrapped around is off by a multiple of `2 ** bits`.
+    error = jnp.abs(quotient.astype(estimate.dtype) - estimate)
+    return IntegerResult.of(quotient, error > 2.0 ** (8 * quotient.dtype.itemsize - 1))
+
+
+def _long_division(
+    window: Window, x: Array, with_padding: bool, divisor: int | None
+) -> tuple[Array, Array]:
+    """Each window's mean, rounded towards 0: as an integer that may wrap, and as a float.
+
+    The integer is exact if it fits, though a window's sum may not: each digit of `x` is summed on
+    its own, from the highest down.
     """
     wide = jnp.result_type(int)
     bits, largest = 8 * x.dtype.itemsize, max(window.size, divisor or 1)
@@ -34,15 +70,28 @@ def truncated_mean(window: Window, x: Array, with_padding: bool, divisor: int | 
         )
     count = divisor or window_count(window, None, x.ndim, wide, with_padding=with_padding)
     quotient = rest = jnp.zeros((), wide)
+    estimate = jnp.zeros((), float)
     for shift in reversed(range(0, bits, digit_bits)):
         digit = (x >> shift).astype(wide)
         # The highest digit keeps the sign.
         digit = digit & (2**digit_bits - 1) if shift + digit_bits < bits else digit
         part, rest = jnp.divmod((rest << digit_bits) + window_sum(window, digit), count)
         quotient = (quotient << digit_bits) + part
+        estimate = estimate * 2.0**digit_bits + part.astype(estimate.dtype)
     if jnp.issubdtype(x.dtype, jnp.signedinteger):
-        quotient += ((quotient < 0) & (rest != 0)).astype(wide)
-    return quotient.astype(x.dtype)
+        # Where the quotient wrapped around, only the estimate knows its sign.
+        is_negative = jnp.where(jnp.abs(estimate) < 2.0**30, quotient < 0, estimate < 0)
+        quotient += (is_negative & (rest != 0)).astype(wide)
+    return quotient, estimate
+
+
+@functools.partial(jax.jit, static_argnames=("window", "largest"))
+def extreme_magnitude(window: Window, x: Array, largest: bool) -> IntegerResult:
+    """Of signed integers, whose lowest value has a magnitude that does not fit."""
+    negated = window_extremum(
+        window, jnp.where(x > 0, -x, x), None, "first", largest=not largest
+    ).values
+    return IntegerResult.of(-negated, negated == jnp.iinfo(x.dtype).min)
 
 
 @functools.partial(jax.jit, static_argnames=("window", "p"))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal, tied, weights
+from jax.experimental import checkify
 from tiers import slow
 
 import jaxpool.compat.torch as drop_in
@@ -268,6 +269,47 @@ def test_integer_averages_do_not_wrap(torch, arguments, dtype):
     assert_equal(
         drop_in.avg_pool2d(x.astype(dtype), **arguments), wanted.astype(dtype), strict=True
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window", "divisor", "wanted"),
+    [
+        ("uint8", [200] * 4, 1, 800),
+        ("uint8", [200] * 4, -3, -266),
+        ("int8", [-128] * 4, -4, 128),
+        ("int32", [2**31 - 1, 2**31 - 1, -(2**31), 1], 1, 2**31 - 1),
+        ("int32", [-(2**31), -(2**31), -1, 0], 2, -(2**31)),
+        ("uint32", [2**31, 2**31 - 1, 0, 0], 1, 2**32 - 1),
+    ],
+)
+def test_an_integer_average_may_be_larger_than_its_input(dtype, window, divisor, wanted):
+    x = np.array(window, dtype).reshape(1, 2, 2)
+    assert drop_in.avg_pool2d(x, 2, divisor_override=divisor).item() == wanted
+
+
+@pytest.mark.parametrize(
+    ("dtype", "element", "pool"),
+    [
+        ("int32", 2**29, lambda x: drop_in.avg_pool2d(x, 2, divisor_override=1)),
+        ("int32", -(2**31), lambda x: drop_in.avg_pool2d(x, 2, divisor_override=-4)),
+        ("int8", -128, lambda x: drop_in.lp_pool2d(x, np.inf, 2)),
+    ],
+)
+def test_an_integer_result_that_does_not_fit_is_refused_or_reported(dtype, element, pool):
+    x = np.full((1, 2, 2), element, dtype)
+    with jax.enable_x64(False):
+        with pytest.raises(ValueError, match=rf"^(divisor_override|norm_type)=.*{dtype} cannot"):
+            pool(x)
+        checked = jax.jit(checkify.checkify(pool, checkify.index_checks))
+        error, y = checked(x)
+        assert error.get() is not None and y.item() == np.iinfo(dtype).min
+        error, y = checked(x // 2)
+    assert error.get() is None and y.item() == (2**30 if dtype == "int32" else 64)
+
+
+def test_numpy_integers_that_need_64_bits_are_refused():
+    with jax.enable_x64(False), pytest.raises(ValueError, match=r"^input runs from 1 to 4294967"):
+        drop_in.max_pool1d(np.array([[1, 2**32]]), 2)
 
 
 def test_the_average_of_two_large_integers():
