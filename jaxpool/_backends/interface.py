@@ -171,6 +171,8 @@ class Backend:
     gathers_quickly: bool = False
     # Whether a scatter or a costly formula is best given one long row. That rules out sharding.
     flattens: bool = False
+    # Whether a branch on the values of an array is cheap: nothing waits for another device.
+    branches_on_data: bool = False
     # The identity, applied to a sum that the compiler must not fuse with the arithmetic after it.
     after_sum: Callable[[Array], Array] = lambda total: total
     power_short_cut: type[PowerShortCut] | None = None

@@ -3,6 +3,7 @@
 Time and memory grow with the elements plus the segments.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,9 +21,14 @@ from jaxpool._backends.barriers import not_folded
 from jaxpool._windows.geometry import ceil_div
 from jaxpool._windows.slicing import along
 
-# A scatter adds one term after another, so its rounding error grows with their number. Past these
-# lengths, a segment has several partial sums; they take a small part of the input's memory.
-_LONGEST_SUM, _LEAST_ELEMENTS_PER_SUM = 2048, 32
+# A scatter adds one term after another, so its rounding error grows with their number. A segment
+# longer than this has several partial sums.
+_LONGEST_SUM = 2048
+# Giving every segment as many partial sums as the longest could need is fastest, but takes memory.
+# It is done only if there are this many elements for each.
+_LEAST_ELEMENTS_PER_SUM = 32
+# Of 2**32. Its multiples are spread evenly.
+_GOLDEN_RATIO = np.uint32(2654435761)
 
 
 class Segments:
@@ -71,19 +77,33 @@ class Segments:
 
         return self._for_each_row(scatter, x, self._ids)
 
-    def sum(self, x: Array) -> Array:
-        parts, places = 1, self._ids
-        length = self._ids.shape[self.axis]
-        if dtypes.is_float(x.dtype) and isinstance(length, int):
-            run = max(_LONGEST_SUM, _LEAST_ELEMENTS_PER_SUM * self.count, math.isqrt(length))
-            if length > run:
-                parts, places = ceil_div(length, run), places + self.positions() // run * self.count
-                places = jnp.where(self.is_kept, places, parts * self.count)
+    def sum(self, x: Array, flags: Array | None, *, may_branch: bool) -> Array:
+        """Each segment's sum of the floats `x`, which are 0 wherever `flags` are False."""
+        length, run = self._ids.shape[self.axis], _LONGEST_SUM
+        if isinstance(length, int):
+            run = max(run, math.isqrt(length))
+            if length <= run or _LEAST_ELEMENTS_PER_SUM * self.count <= run:
+                return self._sum_by_position(x, run, ceil_div(max(length, 1), run))
+
+        def by_size(x: Array) -> Array:
+            step = functools.partial(_sum_by_size, self.count, run)
+            return self._for_each_row(step, x, self._ids)
+
+        if not may_branch:
+            return by_size(x)
+        # For speed: most segments are short, and need no partial sums.
+        at_once = functools.partial(self._sum_by_position, run=run, parts=1)
+        return lax.cond((self.sizes(flags) > run).any(), by_size, at_once, x)
+
+    def _sum_by_position(self, x: Array, run: int, parts: int) -> Array:
+        """Every segment has `parts` partial sums, one for each `run` of positions."""
+        places = self._ids
+        if parts > 1:
+            places += self.positions() // run * self.count
+            places = jnp.where(self.is_kept, places, parts * self.count)
 
         def scatter(x: Array, places: Array) -> Array:
-            start = jnp.zeros_like(x, shape=(parts * self.count, *x.shape[1:]))
-            sums = start.at[places].add(x, mode="drop")
-            return _added_in_pairs(sums, self.count)
+            return _added_in_pairs(_scatter_sum(x, places, parts * self.count), self.count)
 
         return self._for_each_row(scatter, x, places)
 
@@ -101,10 +121,7 @@ class Segments:
     def _tally(self, flags: Array | None) -> Array:
         """The sizes, and after them the number of ids that are past the end."""
 
-        def scatter(ones: Array, ids: Array) -> Array:
-            start = jnp.zeros_like(ones, shape=(self.count + 1, *ones.shape[1:]))
-            return start.at[ids].add(ones, mode="drop")
-
+        scatter = functools.partial(_scatter_sum, count=self.count + 1)
         if flags is None:
             return self._for_each_row(scatter, jnp.ones_like(self._ids), self._ids)
         ones = (flags | (self._ids == self.count)).astype(np.int32)
@@ -120,6 +137,23 @@ class Segments:
         for axis in reversed(range(self.axis)):
             step = jax.vmap(step, (0, 0 if axis in rows else None))
         return _placed_by_the_compiler(step, x, ids, self.axis)
+
+
+def _scatter_sum(x: Array, places: Array, count: int) -> Array:
+    """The sum of the rows of `x` at each of `count` places. A place past the end is dropped."""
+    return jnp.zeros_like(x, shape=(count, *x.shape[1:])).at[places].add(x, mode="drop")
+
+
+def _sum_by_size(count: int, run: int, x: Array, ids: Array) -> Array:
+    """Each of `count` segments has a partial sum, and one more for every `run` of its elements."""
+    parts = _scatter_sum(jnp.ones_like(ids), ids, count) // run + 1
+    ends, most = jnp.cumsum(parts), count + x.shape[0] // run
+    # By a hash of the position, so that ids which repeat with some period still use every part.
+    hashes = (lax.iota(np.uint32, x.shape[0]) * _GOLDEN_RATIO >> 8).astype(np.int32)
+    own_end, own_parts = (table.at[ids].get(mode="clip") for table in (ends, parts))
+    places = jnp.where(ids < count, own_end - 1 - lax.rem(hashes, own_parts), most)
+    owners = jnp.cumsum(_scatter_sum(jnp.ones_like(ends), ends, most))
+    return _scatter_sum(_scatter_sum(x, places, most), owners, count)
 
 
 def _added_in_pairs(sums: Array, count: int) -> Array:

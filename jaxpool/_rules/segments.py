@@ -181,7 +181,9 @@ def _collect_from_segment_winners(
     ties: str,
 ) -> list[Array]:
     segments = Segments(ids, window.axes[0], count)
-    total = segments.sum(_at_winners(segments, dtypes.widened(tangent), winners, ties))
+    terms = _at_winners(segments, dtypes.widened(tangent), winners, ties)
+    flags = winners != 0 if ties == "split" else None
+    total = segments.sum(terms, flags, may_branch=backend.branches_on_data)
     moved = _shared(segments, total, winners, ties).astype(tangent.dtype)
     return [_checked_by_winners(segments, moved, winners, ties)]
 
@@ -224,7 +226,7 @@ def _segment_mean(
     backend: Backend, window: Window, x: Array, ids: Array, mask: Array | None, *, count: int
 ) -> list[Array]:
     segments = Segments(ids, window.axes[0], count)
-    total = segments.sum(masked(dtypes.widened(x), mask))
+    total = segments.sum(masked(dtypes.widened(x), mask), mask, may_branch=backend.branches_on_data)
     return [_checked(segments, _over_sizes(segments, total, mask), mask).astype(x.dtype)]
 
 

@@ -153,10 +153,25 @@ def test_a_long_segment_has_an_accurate_mean_and_exact_counts():
     assert_equal(grad, jnp.asarray(1e-6, jnp.bfloat16))
 
 
-def test_partial_sums_keep_rows_segments_and_padding_apart():
-    x, ids = tied((2, 10_001, 3)), ids_of((2, 10_001), 4)
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_long_segment_among_very_many_has_an_accurate_mean(is_exported):
+    x, ids = np.full(10**6, 0.1, np.float32), np.zeros(10**6, np.int32)
+    ids[::2] = 7
+    pool = jax.jit(lambda x, ids: segment_avg_pool(x, ids, 10**5))
+    if is_exported:
+        shape = jax.export.symbolic_shape("length")
+        pool = jax.export.export(pool)(
+            *(jax.ShapeDtypeStruct(shape, a.dtype) for a in (x, ids))
+        ).call
+    assert_close(pool(x, ids), 0.1 * np.isin(np.arange(10**5), [0, 7]), rtol=5e-5)
+
+
+@pytest.mark.parametrize("count", [4, 100])
+def test_partial_sums_keep_rows_segments_and_padding_apart(count):
+    x, ids = tied((2, 12_001, 3)), ids_of((2, 12_001), 4)
     wanted = [[x[row, ids[row] == i].mean(0, float) for i in range(4)] for row in range(2)]
-    assert_close(segment_avg_pool(np.where(ids[..., None] < 0, np.nan, x), ids, 4, axis=1), wanted)
+    y = segment_avg_pool(np.where(ids[..., None] < 0, np.nan, x), ids, count, axis=1)
+    assert_close(y, np.pad(wanted, [(0, 0), (0, count - 4), (0, 0)]))
 
 
 @slow

@@ -291,6 +291,7 @@ CPU = Backend(
     scatter_keeps_nan=True,
     gathers_quickly=True,
     flattens=True,
+    branches_on_data=True,
     after_sum=out_of_library_kernel,
     power_short_cut=UnscaledPowers,
 )
@@ -299,6 +300,7 @@ EXPORTED_CPU = dataclasses.replace(
     loops={**CPU.loops, Whole: CpuWholeLoops},
     scatter_keeps_nan=False,
     flattens=False,
+    branches_on_data=False,
     power_short_cut=None,
 )
 SHARDED_CPU = dataclasses.replace(
