@@ -11,6 +11,8 @@ from jaxpool._arguments import checks
 
 # These powers are taken by multiplication; any other takes logarithms.
 SMALL_POWERS = (1, 2, 3, 4)
+# Below this, dividing by an exponent magnifies rounding enough to show.
+_NEAR_ZERO = 1 / 16
 # Any lower exponent is refused, as 0 is.
 SMALLEST = float(np.finfo(np.float32).tiny)
 
@@ -23,6 +25,7 @@ class Exponent:
     value: Any
     is_traced: bool = dataclasses.field(metadata={"static": True})
     has_inf: bool = dataclasses.field(default=False, metadata={"static": True})
+    has_near_zero: bool = dataclasses.field(default=False, metadata={"static": True})
     small_power: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
@@ -47,6 +50,7 @@ class Exponent:
             np.where(np.isinf(single), single, value),
             False,
             bool(np.isinf(single).any()),
+            bool((single < _NEAR_ZERO).any()),
             small_power,
         )
 

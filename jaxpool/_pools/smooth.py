@@ -16,6 +16,7 @@ from jaxpool._rules.bad_values import nan_factor, usable_exponent
 from jaxpool._rules.formulas import Exponential, Power, power
 from jaxpool._rules.max import window_extremum
 from jaxpool._rules.norm import Norm, window_norm
+from jaxpool._rules.small_exponents import refined_norm
 from jaxpool._windows.borders import PadMode
 from jaxpool._windows.window import Window
 
@@ -24,10 +25,17 @@ from jaxpool._windows.window import Window
 def _smooth(window: Window, norm: Norm, x: Array, mask: Array | None, p: Exponent) -> Array:
     value = dtypes.rounded(jnp.asarray(p.value)).astype(dtypes.sum_dtype(x.dtype))
     value = value.reshape((1,) * (x.ndim - value.ndim) + value.shape)
-    is_usable = jnp.isfinite(value) & (value >= SMALLEST)
+    is_mean, lowest = norm.per is not None, SMALLEST
+    if is_mean and p.is_traced:
+        # `refined_norm` would slow every learned exponent down. Without it, fewer than three
+        # digits are right below this.
+        lowest = 1024 * float(jnp.finfo(value.dtype).eps)
+    is_usable = jnp.isfinite(value) & (value >= lowest)
 
     usable = usable_exponent(value, ~is_usable) if p.is_traced else jnp.where(is_usable, value, 1.0)
     y = window_norm(window, norm, x, usable, mask)
+    if is_mean and p.has_near_zero:
+        y = refined_norm(window, norm, x, usable, mask, y)
     if p.is_traced:
         y = y * nan_factor(~is_usable, y.dtype)
     if p.has_inf:
@@ -109,6 +117,8 @@ def gem_pool(
     [`jaxpool.lp_pool`][], and the other arguments are those of [`jaxpool.max_pool`][]. From
     Radenović, Tolias and Chum, "Fine-tuning CNN Image Retrieval with No Human Annotation".
 
+    A traced `p` below 1024 times the dtype's epsilon, 1.2e-4, gives NaN.
+
     Returns:
         The shape that [`jaxpool.max_pool`][] gives. Dtypes are as in [`jaxpool.avg_pool`][].
 
@@ -144,8 +154,8 @@ def logsumexp_pool(
 
     Args:
         sharpness: Takes the values that `p` takes in [`jaxpool.lp_pool`][]. Towards 0 the result
-            nears the mean, with a rounding error of the dtype's epsilon over `sharpness`; `inf`
-            gives the maximum.
+            nears the mean, and `inf` gives the maximum. A traced one has a rounding error of the
+            dtype's epsilon over `sharpness`, and below 1024 epsilons, 1.2e-4, it gives NaN.
 
     Returns:
         The shape that [`jaxpool.max_pool`][] gives. Dtypes are as in [`jaxpool.avg_pool`][].

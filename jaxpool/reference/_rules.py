@@ -41,15 +41,32 @@ def norm_of(values: np.ndarray, window: Window, p: float) -> tuple[Any, np.ndarr
     if p == np.inf or not sizes.any():
         norm, slopes = picking(np.max, "split")(sizes, window)
         return norm, slopes * np.sign(values)
+    if sizes.max() == np.inf:
+        # The limit, as the infinite elements grow together.
+        count = np.isinf(sizes).sum()
+        slopes = np.where(
+            np.isinf(sizes), count ** (1 / p - 1), 0 if p > 1 else np.inf if p < 1 else 1
+        )
+        return np.inf, np.where(values == 0, 0, np.copysign(slopes, values))
     # Dividing by the largest first keeps the powers in range.
     norm = sizes.max() * np.sum((sizes / sizes.max()) ** p) ** (1 / p)
     return norm, np.array([np.sign(v) * (abs(v) / norm) ** (p - 1) if v else 0 for v in values])
 
 
+def log_mean_exp(values: np.ndarray, r: float) -> float:
+    """`log(mean(exp(r * values))) / r`. Each term is less 1, so that a small `r` loses nothing."""
+    return values.max() + np.log1p(np.expm1(r * (values - values.max())).mean()) / r
+
+
 def generalised_mean(layout: Layout, p: ArrayLike, eps: float) -> Rule:
     def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
         power = for_window(p, layout, window)
-        norm, slopes = norm_of(np.maximum(values, eps), window, power)
+        floored = np.maximum(values, eps)
+        if power < 1 and np.all((floored > 0) & (floored < np.inf)):
+            # By logarithms, since under a small power the norm overflows where the mean does not.
+            y = np.exp(log_mean_exp(np.log(floored), power))
+            return y, (floored / y) ** (power - 1) / len(values) * (values >= eps)
+        norm, slopes = norm_of(floored, window, power)
         scale = len(values) ** (-1 / power)
         return norm * scale, slopes * scale * (values >= eps)
 

@@ -12,6 +12,7 @@ from jaxpool.reference._loops import Pool, Recipe, Window, float64
 from jaxpool.reference._rules import (
     for_window,
     generalised_mean,
+    log_mean_exp,
     mean,
     norm_of,
     picking,
@@ -212,8 +213,12 @@ def logsumexp_pool(
         r = for_window(sharpness, layout, window)
         if r == np.inf:
             return picking(np.max, "split")(values, window)
+        if np.isinf(values.max()):
+            # The infinities share the gradient, but a window of -inf has none.
+            winners = values == np.inf
+            return values.max(), winners / max(winners.sum(), 1)
         weights = np.exp(r * (values - values.max()))
-        return values.max() + np.log(weights.mean()) / r, weights / weights.sum()
+        return log_mean_exp(values, r), weights / weights.sum()
 
     return layout, rule
 

@@ -119,6 +119,17 @@ def test_a_medians_memory_does_not_grow_with_its_window(shape, window, stride, t
     assert compiled.memory_analysis().temp_size_in_bytes <= 1e6 + 16 * 4 * elements
 
 
+@pytest.mark.parametrize(("padding", "ties"), quick_first([(0, "first"), (15, "split")]))
+def test_a_median_as_large_as_its_input_takes_the_memory_that_the_manual_says(padding, ties):
+    median = functools.partial(
+        median_pool, window_shape=(31,) * 3, strides=1, padding=padding, ties=ties
+    )
+    x = jax.ShapeDtypeStruct((32, 32, 32, 1), np.float32)
+    compiled = jax.jit(functools.partial(value_and_gradient, median)).lower(x).compile()
+    elements = (32 + 2 * padding + 31) ** 3 + compiled.out_info[0].size
+    assert compiled.memory_analysis().temp_size_in_bytes <= 16 * 4 * elements
+
+
 def test_a_median_too_large_to_count_is_refused_with_the_limit():
     huge = jax.ShapeDtypeStruct((2**16, 2**15, 1), np.float32)
     with pytest.raises(ValueError, match=r"window_shape.*2\*\*31"):

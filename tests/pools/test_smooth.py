@@ -15,7 +15,7 @@ from helpers import (
 )
 from tiers import quick_first, slow
 
-from jaxpool import gem_pool, global_gem_pool, logsumexp_pool, lp_pool, reference
+from jaxpool import as_plain_jax, gem_pool, global_gem_pool, logsumexp_pool, lp_pool, reference
 
 INF = np.inf
 relatively_close = functools.partial(np.testing.assert_allclose, rtol=3e-5, atol=1.2e-38)
@@ -137,6 +137,40 @@ def test_logsumexp_survives_extremes():
     pool = functools.partial(logsumexp_pool, window_shape=2, axes=0, sharpness=20.0)
     relatively_close(pool(x), [3e38, -1e4, -np.log(2) / 20, -INF, INF])
     assert_close(grad_of_sum(pool, x), [1, 0, 0.5, 0.5, 0, 1, 0, 0, 1, 0])
+
+
+@pytest.mark.parametrize("name", ["lp_pool", "gem_pool", "logsumexp_pool"])
+def test_the_reference_takes_infinities_as_the_pool_does(name):
+    x = f32([INF, 1, -INF, 2, INF, INF, INF, -INF, -INF, -INF, INF, 0])
+    assert_equal(getattr(reference, name)(x, 2, axes=0)[np.array([0, 2, 3, 5])], INF)
+    assert_matches_reference(name, x, 2, axes=0)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, as_plain_jax], ids=["usual", "plain"])
+def test_a_ratio_that_underflows_still_counts_under_a_small_exponent(wrap):
+    x = f32([1e20, 1e-20])
+    wanted = np.mean(np.asarray(x, float) ** 0.07) ** (1 / 0.07)
+    y = jax.jit(wrap(lambda x: gem_pool(x, 2, axes=0, p=0.07, eps=0)))(x)
+    assert_close(y, [wanted], rtol=1e-4)
+
+
+@pytest.mark.parametrize("exponent", quick_first([1e-9, 1e-3]))
+def test_an_exponent_near_zero_gives_the_mean_and_not_the_maximum(exponent):
+    x, options = f32([1, 4, 16, np.nan, np.nan, np.nan]), {"window_shape": 2, "axes": 0}
+    options["mask"] = ~np.isnan(x)
+    assert_close(logsumexp_pool(x, sharpness=exponent, **options), [2.5 + 9 / 8 * exponent, 16, 0])
+    assert_matches_reference("logsumexp_pool", x, sharpness=exponent, **options)
+    assert_matches_reference("gem_pool", x, p=exponent, **options)
+    wanted = 2 * np.exp(np.log(2) ** 2 / 2 * exponent)
+    assert_close(gem_pool(x, p=exponent, **options), [wanted, 16, 0])
+
+
+def test_a_traced_exponent_too_near_zero_to_be_accurate_gives_nan():
+    def pools(p):
+        x = f32([1, 4])
+        return logsumexp_pool(x, 2, axes=0, sharpness=p), gem_pool(x, 2, axes=0, p=p)
+
+    assert np.isnan(jax.jit(pools)(1e-9)).all()
 
 
 @pytest.mark.parametrize("rest", [0, 1, INF])
