@@ -19,6 +19,9 @@ from jaxpool._rules.bad_values import range_shown_to_checkify, spoiled
 from jaxpool._windows.slicing import cut
 from jaxpool._windows.window import Window
 
+# From each place's last writer, the values and their places, as vectors.
+_Move = Callable[[Array, Array, Array], Array]
+
 
 def take_along(x: Array, places: Array, axis: int) -> Array:
     """`jnp.take_along_axis`, for places that are in bounds."""
@@ -87,24 +90,18 @@ def _read(vector: Array, places: Array) -> Array:
 
 def _in_each_plane(
     backend: Backend,
-    move: Callable[[Array, Array, Array], Array],
+    move: _Move,
     axes: tuple[int, ...],
     x: Array,
     indices: Array,
     unpooled: tuple[int, ...],
     wanted: tuple[int, ...],
 ) -> Array:
-    """`move(last writers, x, places)` on vectors, with a result of `wanted` lengths along `axes`.
+    """`move` in each plane, with a result of the `wanted` lengths along `axes`.
 
     `indices` count over the `unpooled` lengths. One of -1 is skipped, and any other that is out of
     range spoils its plane.
     """
-
-    def moved_and_is_bad(size: int, planes: int, x: Array, places: Array) -> tuple[Array, Array]:
-        # Each plane's bad indices go to a spare place, so that no other reading has to find them.
-        last = _last_writers(size + planes, places)
-        return move(last[:size], x, places), last[size:] >= 0
-
     # The pooled axes become one, where the first of them was.
     at, size = min(axes), math.prod(unpooled)
     together = tuple(range(at, at + len(axes)))
@@ -113,23 +110,36 @@ def _in_each_plane(
     )
     before, after = x.shape[:at], x.shape[at + 1 :]
     indices += jnp.zeros_like(x, indices.dtype, shape=(*before, indices.shape[at], *after))
-    # In a plane, `size` is the spare place, and `size + 1` is dropped.
+    # A bad index becomes `size`, and -1 becomes `size + 1`.
     is_outside = (indices < 0) | (indices > size - 1)
     places = jnp.where(is_outside, np.uint32(size), indices.astype(np.uint32))
     if jnp.issubdtype(indices.dtype, jnp.signedinteger):
         places = jnp.where(indices == -1, np.uint32(size + 1), places)
     rows, columns = math.prod(before), math.prod(after)
     if backend.flattens and 0 < rows * columns * max(size + 1, places.shape[at]) < 2**31:
-        places, planes = places.reshape(rows, -1, columns), rows * columns
-        row, column = (lax.broadcasted_iota(np.uint32, places.shape, axis) for axis in (0, 2))
-        inside = (row * size + places) * columns + column
-        outside = places * planes + row * columns + column
-        places = jnp.where(places < size, inside, outside)
-        moved, is_bad = moved_and_is_bad(size * planes, planes, x.ravel(), places.ravel())
+        planes = (a.reshape(rows, -1, columns) for a in (x, places))
+        moved, is_bad = _in_one_row(move, size, *planes)
+        is_bad = is_bad.reshape(*before, *[1] * len(axes), *after)
+        moved = spoiled(moved.reshape(*before, *wanted, *after), is_bad)
     else:
-        in_plane = functools.partial(moved_and_is_bad, size, 1)
+        in_plane = functools.partial(_in_one_plane, move, size)
         for axis in [1] * len(after) + [0] * len(before):
             in_plane = jax.vmap(in_plane, axis, axis)
-        moved, is_bad = in_plane(x, places)
-    is_bad = is_bad.reshape(*before, *[1] * len(axes), *after)
-    return jnp.moveaxis(spoiled(moved.reshape(*before, *wanted, *after), is_bad), together, axes)
+        moved = in_plane(x, places)
+    return jnp.moveaxis(moved.reshape(*before, *wanted, *after), together, axes)
+
+
+def _in_one_plane(move: _Move, size: int, x: Array, places: Array) -> Array:
+    return spoiled(move(_last_writers(size, places), x, places), (places == size).any())
+
+
+def _in_one_row(move: _Move, size: int, x: Array, places: Array) -> tuple[Array, Array]:
+    """Planes along the middle of three axes, moved as one vector; and which hold a bad index."""
+    rows, _, columns = places.shape
+    planes, total = rows * columns, rows * size * columns
+    row, column = (lax.broadcasted_iota(np.uint32, places.shape, axis) for axis in (0, 2))
+    # Each plane's bad indices go to a spare place after the end, so that the scatter finds them.
+    inside, spare = (row * size + places) * columns, places * planes + row * columns
+    places = (jnp.where(places < size, inside, spare) + column).ravel()
+    last = _last_writers(total + planes, places)
+    return move(last[:total], x.ravel(), places), last[total:] >= 0
