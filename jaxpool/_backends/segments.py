@@ -145,13 +145,17 @@ def _scatter_sum(x: Array, places: Array, count: int) -> Array:
 
 
 def _sum_by_size(count: int, run: int, x: Array, ids: Array) -> Array:
-    """Each of `count` segments has a partial sum, and one more for every `run` of its elements."""
-    parts = _scatter_sum(jnp.ones_like(ids), ids, count) // run + 1
-    ends, most = jnp.cumsum(parts), count + x.shape[0] // run
+    """Each of `count` segments has a partial sum for every `run` of its elements, rounded up."""
+    parts = lax.div(_scatter_sum(jnp.ones_like(ids), ids, count) + (run - 1), np.int32(run))
+    ends, length = jnp.cumsum(parts), x.shape[0]
+    # jax2onnx 0.17 cannot make an array whose length is computed from a symbolic one.
+    most = length if is_plain() and not isinstance(length, int) else count + length // run
     # By a hash of the position, so that ids which repeat with some period still use every part.
-    hashes = (lax.iota(np.uint32, x.shape[0]) * _GOLDEN_RATIO >> 8).astype(np.int32)
-    own_end, own_parts = (table.at[ids].get(mode="clip") for table in (ends, parts))
-    places = jnp.where(ids < count, own_end - 1 - lax.rem(hashes, own_parts), most)
+    hashes = (lax.iota(np.uint32, length) * _GOLDEN_RATIO >> 8).astype(np.int32)
+    own_end, own_parts = (table.at[ids].get(mode="clip") for table in (ends, jnp.maximum(parts, 1)))
+    # jax2onnx 0.17 cannot take a remainder over a symbolic length.
+    part = hashes - lax.div(hashes, own_parts) * own_parts
+    places = jnp.where(ids < count, own_end - 1 - part, most)
     owners = jnp.cumsum(_scatter_sum(jnp.ones_like(ends), ends, most))
     return _scatter_sum(_scatter_sum(x, places, most), owners, count)
 

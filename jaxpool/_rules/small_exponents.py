@@ -27,7 +27,9 @@ def refined_norm(
     if is_geometric:
         logs = jnp.log(jnp.where(has_log, logs, 1.0))
     is_near = has_log & (jnp.abs(p * logs) <= 1)
-    excess = window_mean(window, jnp.expm1(p * masked(logs, is_near)), mask)
-    y = jnp.log1p(excess) / p
+    # `expm1` and `log1p`, by way of tanh: jax2onnx 0.17 converts those two inaccurately.
+    half = jnp.tanh(p * masked(logs, is_near) * 0.5)
+    excess = window_mean(window, 2.0 * half / (1.0 - half), mask)
+    y = 2.0 * jnp.arctanh(excess / (2.0 + excess)) / p
     y = zero_if_empty(window, jnp.exp(y) if is_geometric else y, mask)
     return jnp.where(window_any(window, masked(~is_near, mask)), rough, y)
