@@ -73,7 +73,7 @@ class Segments:
         def scatter(x: Array, ids: Array) -> Array:
             lowest = dtypes.bound(x.dtype, upper=False)
             start = jnp.full_like(x, lowest, shape=(self.count, *x.shape[1:]))
-            return start.at[ids].max(x, mode="drop")
+            return start.at[ids].max(x, mode="drop", wrap_negative_indices=False)
 
         return self._for_each_row(scatter, x, self._ids)
 
@@ -141,7 +141,9 @@ class Segments:
 
 def _scatter_sum(x: Array, places: Array, count: int) -> Array:
     """The sum of the rows of `x` at each of `count` places. A place past the end is dropped."""
-    return jnp.zeros_like(x, shape=(count, *x.shape[1:])).at[places].add(x, mode="drop")
+    start = jnp.zeros_like(x, shape=(count, *x.shape[1:]))
+    # No place is negative. Left unwrapped, one array of them serves scatters of several sizes.
+    return start.at[places].add(x, mode="drop", wrap_negative_indices=False)
 
 
 def _sum_by_size(count: int, run: int, x: Array, ids: Array) -> Array:
