@@ -3,7 +3,7 @@
 import os
 import re
 
-from jaxpool._tools.ports.steps import Step
+from jaxpool._tools.ports.recording import Node
 
 _SAME = 'Pass torch\'s numbers for the padding: "SAME" can shift every window.'
 _EVAL = "The torch module is in training mode: call .eval() on it, unless the port trains too."
@@ -28,7 +28,7 @@ _BY_OPERATION = {
 }
 
 
-def describe(theirs: Step, ours: Step) -> str:
+def describe(theirs: Node, ours: Node) -> str:
     layer = f" in layer {theirs.place!r}" if theirs.place else ""
     return (
         f"The first difference is at torch's {theirs.operation}{layer}, and "
@@ -36,7 +36,7 @@ def describe(theirs: Step, ours: Step) -> str:
     )
 
 
-def advice_for(theirs: Step) -> str:
+def advice_for(theirs: Node) -> str:
     if theirs.is_training and re.search("batch_norm|dropout", theirs.operation):
         return _EVAL
     return next(text for name, text in _BY_OPERATION.items() if re.search(name, theirs.operation))

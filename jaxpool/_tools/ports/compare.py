@@ -15,17 +15,17 @@ from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.callables import check_callable
 from jaxpool._tools.ports.advice import advice_for, describe
 from jaxpool._tools.ports.matching import FirstDifference, Matching
+from jaxpool._tools.ports.recording import Node
 from jaxpool._tools.ports.sides import Evaluation, JaxSide, TorchSide, TracedSide, as_numpy
-from jaxpool._tools.ports.steps import Step
 
-# Relative, and absolute as a share of the largest magnitude.
+# By dtype: the default `rtol`, and the default `atol` as a share of the largest magnitude.
 _TOLERANCES = {
     "float64": (1e-9, 1e-10),
     "float32": (1e-4, 1e-5),
     "float16": (5e-3, 2e-3),
     "bfloat16": (3e-2, 1e-2),
 }
-# Two different maxima often coincide. Over this many samples of one place, they do not.
+# Shifted windows often hold the same maximum by chance, so a place must agree this many times.
 _SAMPLES_PER_PLACE = 64
 
 _MENDS = {
@@ -128,10 +128,10 @@ def compare_with_torch(
             cause = "shape"
         else:
             cause = "borders" if pair.middles_agree(x) else "values"
-        if steps := pair.first_difference(x):
-            first = FirstDifference(steps[0].place, steps[0].operation, steps[1].place)
+        if nodes := pair.first_difference(x):
+            first = FirstDifference(nodes[0].place, nodes[0].operation, nodes[1].place)
             middle = " The middle agrees." * (cause == "borders")
-            message = f"{describe(*steps)} {advice_for(steps[0])} {problem}{middle}"
+            message = f"{describe(*nodes)} {advice_for(nodes[0])} {problem}{middle}"
             return Comparison(cause, message, first)
     elif not tolerances.worst_of("gradient", *_gradients(ours, theirs)):
         return Comparison(None, "Values and gradients agree.")
@@ -164,7 +164,7 @@ def _shapes(arrays: list[np.ndarray]) -> list[tuple[int, ...]]:
 
 def _gradients(ours: Evaluation, theirs: Evaluation) -> tuple[list[np.ndarray], list[np.ndarray]]:
     rng = np.random.default_rng(0)
-    # Eighths are exact in every dtype.
+    # Multiples of 1/8 are exact in every float dtype, so both sides get the same cotangent.
     cotangents = [rng.integers(4, 17, y.shape) / 8 for y in theirs.outputs]
     return [ours.gradient(cotangents)], [theirs.gradient(cotangents)]
 
@@ -187,7 +187,7 @@ class _Tolerances(NamedTuple):
         return np.where(is_same, 0, np.where(np.isnan(excess), np.inf, excess))
 
     def worst_of(self, what: str, ours: list[np.ndarray], theirs: list[np.ndarray]) -> str:
-        """A sentence on the worst difference; empty if there is none."""
+        """Describe the worst difference; empty if there is none."""
         if _shapes(ours) != _shapes(theirs):
             got, wanted = (" and ".join(map(str, _shapes(side))) for side in (ours, theirs))
             return f"In torch's layout, the {what} has shape {got} in JAX, and {wanted} in torch."
@@ -217,22 +217,26 @@ class _Pair(NamedTuple):
             return not self.tolerances.worst_of("output", ours.outputs, theirs.outputs)
         return False
 
-    def _matching(self, theirs: list[Step], ours: TracedSide) -> Matching:
-        # An `atol` is in the units of the output.
+    def _matching(self, theirs: list[Node], ours: TracedSide) -> Matching:
+        # The user's `atol` suits the size of the output, and not that of the results before it.
         tolerances = self.tolerances._replace(atol=None)
-        return Matching(theirs, ours.steps, lambda a, b: (tolerances.excess(a, b) <= 0).all())
+        return Matching(theirs, ours.nodes, lambda a, b: (tolerances.excess(a, b) <= 0).all())
 
-    def first_difference(self, x: np.ndarray) -> tuple[Step, Step] | None:
+    def first_difference(self, x: np.ndarray) -> tuple[Node, Node] | None:
         if (ours := self.jax.traced(x)) is None:
             return None
-        theirs, outputs = self.torch.steps(x)
+        theirs, outputs = self.torch.nodes(x)
         return self._matching(theirs, ours).first_difference(outputs)
 
     def gradient_problem(self, x: np.ndarray) -> str:
-        """With torch's values wherever the port's equal them, so that both meet the same ties."""
+        """Describe the worst difference in the gradients; empty if there is none.
+
+        Each JAX result that matches one of torch's is given torch's exact value, so that rounding
+        cannot decide a tie differently on the two sides.
+        """
         side = self.jax
         if (ours := side.traced(x)) is not None:
-            side = ours.with_values(self._matching(self.torch.steps(x)[0], ours).torchs_values())
+            side = ours.with_values(self._matching(self.torch.nodes(x)[0], ours).torchs_values())
         gradients = _gradients(side.evaluate(x), self.torch.evaluate(x))
         return self.tolerances.worst_of("gradient", *gradients)
 
@@ -255,7 +259,8 @@ class _Pair(NamedTuple):
         return bool(np.all(agreed, 0).any())
 
     def jittered_gradients_agree(self, x: np.ndarray) -> bool:
-        # Half floats have too few values to part all ties, but not every function takes others.
+        # Half floats have too few values to break every tie, so try float32 first. A function may
+        # refuse float32, so errors there are ignored.
         wider = [jnp.promote_types(x.dtype, np.float32)] * (x.dtype.itemsize < 4)
         rng = np.random.default_rng(0)
         for dtype, _ in itertools.product([*wider, x.dtype], range(3)):
@@ -267,8 +272,8 @@ class _Pair(NamedTuple):
 
 
 def _jittered(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Every element is raised by a different amount, up to a quarter of the usual magnitude."""
+    """`x` with each element raised by its own amount, up to a quarter of the mean magnitude."""
     sizes = np.abs(x[np.isfinite(x)].astype(float))
     scale = sizes.mean() if sizes.any() else 1.0
-    steps = (rng.permutation(x.size).reshape(x.shape) + 1) / x.size
-    return (x.astype(float) + 0.25 * scale * steps).astype(x.dtype)
+    shares = (rng.permutation(x.size).reshape(x.shape) + 1) / x.size
+    return (x.astype(float) + 0.25 * scale * shares).astype(x.dtype)

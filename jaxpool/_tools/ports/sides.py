@@ -14,12 +14,12 @@ import numpy as np
 from jaxpool._arguments import checks, dtypes
 from jaxpool._sites.calls import Call, Traced, trace
 from jaxpool._sites.zeros import has_gradient
-from jaxpool._tools.ports.steps import Step, jax_steps, run_watched, torch_steps
+from jaxpool._tools.ports.recording import Node, jax_nodes, run_watched, torch_nodes
 
 
 class Evaluation(NamedTuple):
     outputs: list[np.ndarray]
-    # From a cotangent for each output. Those of integer outputs are ignored.
+    # Maps a cotangent for each output to the input's gradient. Integer outputs are ignored.
     gradient: Callable[[list[np.ndarray]], np.ndarray]
 
 
@@ -52,7 +52,7 @@ def as_numpy(x: Any) -> np.ndarray:
 
 @contextlib.contextmanager
 def _in_full_precision(backends: Any) -> Iterator[None]:
-    """By default, torch convolves float32 on a GPU with the 10 bits of TF32."""
+    """Turn off TF32, with which torch by default convolves float32 on a GPU in 10 bits."""
     # torch 2.9 renamed the setting, and refuses to read the old one once the new one is set.
     if hasattr(backends, "fp32_precision"):
         setting: tuple[str, Any] = ("fp32_precision", "ieee")
@@ -83,13 +83,13 @@ class TorchSide:
     def _tensor(self, array: np.ndarray, dtype: Any) -> Any:
         return self._torch.tensor(array.astype(float), device=self._device).to(dtype)
 
-    def steps(self, x: np.ndarray) -> tuple[list[Step], tuple[Step, ...]]:
-        """Every step, and those that are returned."""
+    def nodes(self, x: np.ndarray) -> tuple[list[Node], tuple[Node, ...]]:
+        """Record a call: all of its nodes, and those that it returns."""
         torch = self._torch
         leaf = self._tensor(x, getattr(torch, x.dtype.name)).requires_grad_()
-        # As in `evaluate`: without gradients, some layers take other kernels.
+        # Without gradients some layers use other kernels, which round unlike those of `evaluate`.
         with torch.enable_grad(), _in_full_precision(torch.backends):
-            return torch_steps(torch, copy.deepcopy(self._fn), leaf.clone(), _from_tensor)
+            return torch_nodes(torch, copy.deepcopy(self._fn), leaf.clone(), _from_tensor)
 
     def evaluate(self, x: np.ndarray) -> Evaluation:
         torch = self._torch
@@ -149,23 +149,23 @@ class JaxSide(NamedTuple):
         return Evaluation(list(map(np.asarray, self._outputs(x))), gradient)
 
     def traced(self, x: np.ndarray) -> "TracedSide | None":
-        """`None` if the function reads its values."""
+        """Trace and record a call; `None` if the function needs concrete values."""
         given = self._moved(x, 1, -1)
         try:
             with jax.default_matmul_precision("highest"):
                 traced = trace(self.fn, [jax.ShapeDtypeStruct(given.shape, given.dtype)], {})
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             return None
-        return TracedSide(traced, jax_steps(traced.program, given), self.channels_last)
+        return TracedSide(traced, jax_nodes(traced.program, given), self.channels_last)
 
 
 class TracedSide(NamedTuple):
     traced: Traced
-    steps: list[Step]
+    nodes: list[Node]
     channels_last: bool
 
     def with_values(self, values: dict[int, np.ndarray]) -> JaxSide:
-        """The same function, where the results of these numbers have these values."""
+        """The same function, where each result numbered in `values` is replaced."""
 
         def replace(number: int, chain: Any, operands: Any, y: Any) -> Any:
             return _replaced(y, values[number].astype(y.dtype)) if number in values else y

@@ -1,4 +1,4 @@
-"""Every float that a torch function, or a JAX function, computes from its input."""
+"""Recording every float array that a torch or JAX function computes from its input."""
 
 import dataclasses
 import functools
@@ -18,11 +18,11 @@ from jaxpool._sites.replay import as_it_was
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
-    """One result. The first step of each side is the input."""
+class Node:
+    """One array in the graph of a computation. The first node of each side is the input."""
 
     value: np.ndarray
-    parents: tuple["Step", ...]
+    parents: tuple["Node", ...]
     operation: str
     # The module's name in torch, and the user's line in JAX.
     place: str
@@ -34,25 +34,25 @@ class Step:
 
 
 class _Flow:
-    """Which step each live array is the result of."""
+    """The nodes recorded so far, and the latest node of each array."""
 
     def __init__(self, x: Any, value: np.ndarray) -> None:
-        self.steps = [Step(value, (), "", "")]
+        self.nodes = [Node(value, (), "", "")]
         # The arrays are kept, so that no other takes their identity.
-        self._latest = {id(x): (self.steps[0], x)}
+        self._latest = {id(x): (self.nodes[0], x)}
 
-    def steps_of(self, arrays: Sequence[Any]) -> tuple[Step, ...]:
+    def nodes_of(self, arrays: Sequence[Any]) -> tuple[Node, ...]:
         return tuple(self._latest[id(a)][0] for a in arrays if id(a) in self._latest)
 
-    def add(self, array: Any, step: Step) -> None:
-        self.steps.append(step)
-        self._latest[id(array)] = step, array
+    def add(self, array: Any, node: Node) -> None:
+        self.nodes.append(node)
+        self._latest[id(array)] = node, array
 
 
-def torch_steps(
+def torch_nodes(
     torch: Any, fn: Any, x: Any, as_numpy: Callable[[Any], np.ndarray]
-) -> tuple[list[Step], tuple[Step, ...]]:
-    """The steps of `fn(x)`, and those among them that it returns."""
+) -> tuple[list[Node], tuple[Node, ...]]:
+    """The nodes of `fn(x)`, and those among them that it returns."""
     flow = _Flow(x, as_numpy(x))
     names = {id(m): n for n, m in fn.named_modules()} if isinstance(fn, torch.nn.Module) else {}
     running: list[Any] = [None]
@@ -65,14 +65,14 @@ def torch_steps(
 
     class Recorder(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            parents = flow.steps_of(tensors((args, kwargs)))
+            parents = flow.nodes_of(tensors((args, kwargs)))
             result = func(*args, **kwargs or {})
             name = getattr(func, "__name__", str(func))
             for y in tensors(args[0] if name == "__setitem__" else result) if parents else ():
                 if y.is_floating_point():
                     layer = next((names[id(m)] for m in running[::-1] if id(m) in names), "")
                     is_training = getattr(running[-1], "training", False)
-                    flow.add(y, Step(as_numpy(y), parents, name, layer, is_training))
+                    flow.add(y, Node(as_numpy(y), parents, name, layer, is_training))
             return result
 
     def leave(*_: Any) -> None:
@@ -85,11 +85,11 @@ def torch_steps(
         Recorder(),
     ):
         result = fn(x)
-    return flow.steps, flow.steps_of(tensors(result))
+    return flow.nodes, flow.nodes_of(tensors(result))
 
 
-# From a result's number, the equation and those around it, the operands and the result, to the
-# result that goes on.
+# `watch(number, chain, operands, result)` returns the result to go on with. `number` counts the
+# results, and `chain` holds the equation and then those that enclose it.
 Watch = Callable[[int, tuple[Equation, ...], list[Any], Any], Any]
 
 
@@ -102,8 +102,8 @@ def run_watched(program: Program, x: Any, watch: Watch) -> list[Any]:
 
     def apply(around: tuple[Equation, ...], _: int, eqn: Equation, operands: list[Any]) -> Any:
         name, chain = jaxprs.name_of(eqn), (eqn, *around)
-        is_one_step = jaxprs.marked_kind(eqn) or jaxprs.jax_function(eqn)
-        if not is_one_step and not jaxprs.has_custom_rule(eqn) and jaxprs.only_calls(eqn):
+        is_one_node = jaxprs.marked_kind(eqn) or jaxprs.jax_function(eqn)
+        if not is_one_node and not jaxprs.has_custom_rule(eqn) and jaxprs.only_calls(eqn):
             return run(chain, jaxprs.bodies(eqn)[0], operands, {})[0]
         if name in ("scan", "cond") and not jaxprs.depends_on_platform(eqn):
             bodies: Any = [functools.partial(run, chain, body) for body in jaxprs.bodies(eqn)]
@@ -117,18 +117,18 @@ def run_watched(program: Program, x: Any, watch: Watch) -> list[Any]:
     return run((), program, [x], {})[0]
 
 
-def jax_steps(program: Program, x: Any) -> list[Step]:
+def jax_nodes(program: Program, x: Any) -> list[Node]:
     flow, caller = _Flow(x, np.asarray(x)), source_info_util.current().traceback
 
     def record(number: int, chain: tuple[Equation, ...], operands: list[Any], y: Any) -> Any:
-        parents = flow.steps_of(operands)
-        if parents and not flow.steps_of([y]) and dtypes.is_float(y.dtype):
+        parents = flow.nodes_of(operands)
+        if parents and not flow.nodes_of([y]) and dtypes.is_float(y.dtype):
             chain_of_calls = [eqn.source_info.traceback for eqn in chain]
             name = jaxprs.jit_name(chain[0]) or chain[0].primitive.name
             functions = tuple(tracebacks.functions_in_trace(chain_of_calls[0]))
             line = tracebacks.line_among(chain_of_calls, caller)
-            flow.add(y, Step(np.asarray(y), parents, name, line, False, number, functions))
+            flow.add(y, Node(np.asarray(y), parents, name, line, False, number, functions))
         return y
 
     run_watched(program, x, record)
-    return flow.steps
+    return flow.nodes
