@@ -7,7 +7,14 @@ from jaxpool._tools.ports.recording import Node
 
 _SAME = 'Pass torch\'s numbers for the padding: "SAME" can shift every window.'
 _EVAL = "The torch module is in training mode: call .eval() on it, unless the port trains too."
+_MASK = (
+    "Check that the port applies the mask here. A mean must leave the padding out of both its sum "
+    "and its count."
+)
 _BY_OPERATION = {
+    "embedding": "Check the table, and any offset or padding of the ids.",
+    "attention": "Check the mask and which of its values hides a position, the scale, and how the "
+    "heads are split.",
     "conv": f"Check the stride, dilation and groups, and the order of the kernel's axes. {_SAME}",
     "adaptive": "Check the axes, the output's size, and whether it is a mean or a maximum.",
     "max_pool": "Check that the port takes a maximum, and its window, stride (Flax's default is 1, "
@@ -17,7 +24,8 @@ _BY_OPERATION = {
     "lp_pool": "Check p, the window and the stride. torch's Lp pool takes no absolute value.",
     "batch_norm": "Check that the port uses the running statistics (use_running_average, or "
     ".eval() in NNX), that they were copied, and epsilon.",
-    "norm": "Check epsilon (1e-6 in Flax, and 1e-5 in torch), the axes, the scale and the bias.",
+    "norm": "Check epsilon (by default 1e-6 in Flax, and 1e-5 in torch), the axes, the scale and "
+    "the bias.",
     "dropout": "Make the port deterministic: the two never drop the same elements.",
     "linear|matmul|mm$": "Check that the weight is transposed, the bias, and the order in which "
     "features were flattened.",
@@ -39,4 +47,7 @@ def describe(theirs: Node, ours: Node) -> str:
 def advice_for(theirs: Node) -> str:
     if theirs.is_training and re.search("batch_norm|dropout", theirs.operation):
         return _EVAL
+    reads_a_mask = {parent.is_data for parent in theirs.parents} == {True, False}
+    if reads_a_mask and re.match("_*(mul|div|true_?div|where|masked)", theirs.operation):
+        return _MASK
     return next(text for name, text in _BY_OPERATION.items() if re.search(name, theirs.operation))

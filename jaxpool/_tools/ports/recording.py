@@ -1,13 +1,16 @@
-"""Recording every float array that a torch or JAX function computes from its input."""
+"""Recording every array that a torch or JAX function computes from its inputs."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import source_info_util
 
 from jaxpool._arguments import dtypes
@@ -15,17 +18,23 @@ from jaxpool._hosts import jaxprs, tracebacks
 from jaxpool._hosts.control_flow import REBUILDERS
 from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._sites.replay import as_it_was
+from jaxpool._sites.zeros import has_gradient
+from jaxpool._tools.ports.inputs import Inputs, data_positions, from_tensor
+from jaxpool._tools.ports.torch_state import intercepting, tensors_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """One array in the graph of a computation. The first node of each side is the input."""
+    """One array in the graph of a computation. An input has no parents."""
 
     value: np.ndarray
-    parents: tuple["Node", ...]
-    operation: str
+    parents: tuple["Node", ...] = dataclasses.field(repr=False)
+    # False for ids, masks, and the whole numbers made from them alone, such as lengths. Two right
+    # programs often hold these in different forms.
+    is_data: bool
+    operation: str = ""
     # The module's name in torch, and the user's line in JAX.
-    place: str
+    place: str = ""
     # In torch, whether that module is in training mode.
     is_training: bool = False
     # In JAX, which of the program's results this is, and the functions that were running.
@@ -33,102 +42,180 @@ class Node:
     functions: tuple[str, ...] = ()
 
 
-class _Flow:
+class _Graph:
     """The nodes recorded so far, and the latest node of each array."""
 
-    def __init__(self, x: Any, value: np.ndarray) -> None:
-        self.nodes = [Node(value, (), "", "")]
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
         # The arrays are kept, so that no other takes their identity.
-        self._latest = {id(x): (self.nodes[0], x)}
+        self._latest: dict[int, tuple[Node, Any]] = {}
+
+    def node_of(self, array: Any) -> Node | None:
+        return self._latest.get(id(array), (None,))[0]
 
     def nodes_of(self, arrays: Sequence[Any]) -> tuple[Node, ...]:
-        return tuple(self._latest[id(a)][0] for a in arrays if id(a) in self._latest)
+        return tuple(filter(None, map(self.node_of, arrays)))
 
-    def add(self, array: Any, node: Node) -> None:
+    def add_inputs(self, arrays: Sequence[Any], values: Inputs) -> None:
+        data = data_positions(values)
+        for position, (array, value) in enumerate(zip(arrays, values, strict=True)):
+            self._add(array, Node(value, (), position in data))
+
+    def add(self, array: Any, value: np.ndarray, parents: tuple[Node, ...], **where: Any) -> None:
+        is_data = value.dtype.kind not in "biu" and (
+            any(parent.is_data for parent in parents) or bool((value != value.round()).any())
+        )
+        self._add(array, Node(value, parents, is_data, **where))
+
+    def _add(self, array: Any, node: Node) -> None:
         self.nodes.append(node)
         self._latest[id(array)] = node, array
 
 
-def torch_nodes(
-    torch: Any, fn: Any, x: Any, as_numpy: Callable[[Any], np.ndarray]
-) -> tuple[list[Node], tuple[Node, ...]]:
-    """The nodes of `fn(x)`, and those among them that it returns."""
-    flow = _Flow(x, as_numpy(x))
-    names = {id(m): n for n, m in fn.named_modules()} if isinstance(fn, torch.nn.Module) else {}
-    running: list[Any] = [None]
+class TorchRecorder:
+    """Records one call of a torch function into `graph`."""
 
-    def tensors(tree: Any) -> list[Any]:
-        if isinstance(tree, dict | list | tuple):
-            parts = tree.values() if isinstance(tree, dict) else tree
-            return [tensor for part in parts for tensor in tensors(part)]
-        return [tree] if isinstance(tree, torch.Tensor) else []
+    def __init__(self, torch: Any, inputs: Inputs) -> None:
+        self.graph = _Graph()
+        self._torch, self._inputs = torch, inputs
+        self._running: list[Any] = []
+        self._names: dict[int, str] = {}
 
-    class Recorder(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            parents = flow.nodes_of(tensors((args, kwargs)))
-            result = func(*args, **kwargs or {})
-            name = getattr(func, "__name__", str(func))
-            for y in tensors(args[0] if name == "__setitem__" else result) if parents else ():
-                if y.is_floating_point():
-                    layer = next((names[id(m)] for m in running[::-1] if id(m) in names), "")
-                    is_training = getattr(running[-1], "training", False)
-                    flow.add(y, Node(as_numpy(y), parents, name, layer, is_training))
-            return result
+    @contextlib.contextmanager
+    def recording(self, fn: Any, args: Sequence[Any]) -> Iterator[None]:
+        self.graph.add_inputs(args, self._inputs)
+        # A method, such as `model.encode`, runs no hook of its own module.
+        if isinstance(owner := getattr(fn, "__self__", None), self._torch.nn.Module):
+            self._enter(owner)
+        hooks = self._torch.nn.modules.module
+        with (
+            hooks.register_module_forward_pre_hook(self._enter),
+            hooks.register_module_forward_hook(self._leave),
+            intercepting(self._torch, self._run),
+        ):
+            yield
 
-    def leave(*_: Any) -> None:
-        running.pop()
+    def _enter(self, module: Any, *_: Any) -> None:
+        if not self._running:
+            self._names = {id(part): name for name, part in module.named_modules()}
+        self._running.append(module)
 
-    hooks = torch.nn.modules.module
-    with (
-        hooks.register_module_forward_pre_hook(lambda module, _: running.append(module)),
-        hooks.register_module_forward_hook(leave),
-        Recorder(),
-    ):
-        result = fn(x)
-    return flow.nodes, flow.nodes_of(tensors(result))
+    def _leave(self, *_: Any) -> None:
+        self._running.pop()
+
+    def _run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        parents = self.graph.nodes_of(tensors_in((args, kwargs)))
+        result = operation(*args, **kwargs)
+        name = getattr(operation, "__name__", str(operation))
+        for y in tensors_in(args[0] if name == "__setitem__" else result) if parents else ():
+            try:
+                value = from_tensor(y.resolve_conj().resolve_neg())
+            except (TypeError, RuntimeError):
+                # NumPy cannot read a sparse or quantised tensor, or one inside `torch.vmap`.
+                continue
+            names = (self._names[id(m)] for m in reversed(self._running) if id(m) in self._names)
+            is_training = bool(self._running) and self._running[-1].training
+            self.graph.add(
+                y, value, parents, operation=name, place=next(names, ""), is_training=is_training
+            )
+        return result
 
 
+# An equation, and then those that enclose it.
+Chain = tuple[Equation, ...]
 # `watch(number, chain, operands, result)` returns the result to go on with. `number` counts the
-# results, and `chain` holds the equation and then those that enclose it.
-Watch = Callable[[int, tuple[Equation, ...], list[Any], Any], Any]
+# results.
+Watch = Callable[[int, Chain, list[Any], Any], Any]
 
 
-def run_watched(program: Program, x: Any, watch: Watch) -> list[Any]:
+def run_watched(program: Program, inputs: Sequence[Any], watch: Watch) -> list[Any]:
     """Run `program` an operation at a time, with its loops unrolled. It can be differentiated."""
     numbers = itertools.count()
 
-    def run(around: tuple[Equation, ...], body: Program, operands: Any, extras: Any) -> Any:
+    def run(around: Chain, body: Program, operands: Any, extras: Any) -> Any:
         return jaxprs.run(body, operands, functools.partial(apply, around)), extras
 
-    def apply(around: tuple[Equation, ...], _: int, eqn: Equation, operands: list[Any]) -> Any:
-        name, chain = jaxprs.name_of(eqn), (eqn, *around)
+    def scan(chain: Chain, operands: list[Any], length: int) -> list[Any]:
+        """Unrolled here, since under `disable_jit` JAX compiles a new slice for every step."""
+        eqn, body = chain[0], jaxprs.bodies(chain[0])[0]
+        # The operands are constants, the carry, and then the arrays that are taken row by row.
+        whole = _count_of_equal_rank(eqn.invars, jaxprs.jaxpr_of(body).invars)
+        carried = _count_of_equal_rank(eqn.outvars, jaxprs.jaxpr_of(body).outvars)
+        fixed, carry = operands[: whole - carried], operands[whole - carried : whole]
+        rows = [[watch(next(numbers), chain, [a], r) for r in _rows(a)] for a in operands[whole:]]
+        made: list[Any] = [None] * length
+        for step in reversed(range(length)) if jaxprs.runs_backwards(eqn) else range(length):
+            results = run(chain, body, [*fixed, *carry, *(each[step] for each in rows)], {})[0]
+            carry, made[step] = results[:carried], results[carried:]
+        columns = map(list, zip(*made, strict=True))
+        return [*carry, *(watch(next(numbers), chain, ys, jnp.stack(ys)) for ys in columns)]
+
+    def apply(around: Chain, _: int, eqn: Equation, operands: list[Any]) -> Any:
+        chain = (eqn, *around)
         is_one_node = jaxprs.marked_kind(eqn) or jaxprs.jax_function(eqn)
         if not is_one_node and not jaxprs.has_custom_rule(eqn) and jaxprs.only_calls(eqn):
             return run(chain, jaxprs.bodies(eqn)[0], operands, {})[0]
-        if name in ("scan", "cond") and not jaxprs.depends_on_platform(eqn):
+        if length := jaxprs.scan_length(eqn):
+            return scan(chain, operands, length)
+        if jaxprs.name_of(eqn) == "cond" and not jaxprs.depends_on_platform(eqn):
             bodies: Any = [functools.partial(run, chain, body) for body in jaxprs.bodies(eqn)]
             with jax.disable_jit():
-                results = REBUILDERS[name](eqn, bodies, operands, {})[0]
+                results = REBUILDERS["cond"](eqn, bodies, operands, {})[0]
         else:
             with jax.disable_jit(False):
                 results = as_it_was(eqn, operands)
         return [watch(next(numbers), chain, operands, y) for y in results]
 
-    return run((), program, [x], {})[0]
+    return run((), program, inputs, {})[0]
 
 
-def jax_nodes(program: Program, x: Any) -> list[Node]:
-    flow, caller = _Flow(x, np.asarray(x)), source_info_util.current().traceback
+def _count_of_equal_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    """How many of a scan's variables its body sees whole, and not as one row."""
+    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
 
-    def record(number: int, chain: tuple[Equation, ...], operands: list[Any], y: Any) -> Any:
-        parents = flow.nodes_of(operands)
-        if parents and not flow.nodes_of([y]) and dtypes.is_float(y.dtype):
-            chain_of_calls = [eqn.source_info.traceback for eqn in chain]
-            name = jaxprs.jit_name(chain[0]) or chain[0].primitive.name
-            functions = tuple(tracebacks.functions_in_trace(chain_of_calls[0]))
-            line = tracebacks.line_among(chain_of_calls, caller)
-            flow.add(y, Node(np.asarray(y), parents, name, line, False, number, functions))
+
+def _rows(array: Any) -> list[Any]:
+    if has_gradient(array):
+        return _split_on_host(array)
+    return [lax.dynamic_index_in_dim(array, i, keepdims=False) for i in range(len(array))]
+
+
+# Compiling a split takes tens of milliseconds for each row. Indexing compiles once, but the
+# gradient of each index has the size of the whole array.
+@jax.custom_vjp
+def _split_on_host(array: Any) -> list[Any]:
+    return list(map(jnp.asarray, np.asarray(array)))
+
+
+_split_on_host.defvjp(
+    lambda array: (_split_on_host.fun(array), None), lambda _, rows: (jnp.asarray(np.stack(rows)),)
+)
+
+
+def jax_nodes(program: Program, inputs: Sequence[Any]) -> list[Node]:
+    graph, caller = _Graph(), source_info_util.current().traceback
+    graph.add_inputs(inputs, list(map(np.asarray, inputs)))
+
+    def record(number: int, chain: Chain, operands: list[Any], y: Any) -> Any:
+        parents = graph.nodes_of(operands)
+        if parents and not graph.node_of(y) and _holds_numbers(y):
+            calls = [eqn.source_info.traceback for eqn in chain]
+            graph.add(
+                y,
+                np.asarray(y),
+                parents,
+                operation=jaxprs.jit_name(chain[0]) or chain[0].primitive.name,
+                place=tracebacks.line_among(calls, caller),
+                number=number,
+                functions=tuple(tracebacks.functions_in_trace(calls[0])),
+            )
         return y
 
-    run_watched(program, x, record)
-    return flow.nodes
+    run_watched(program, inputs, record)
+    return graph.nodes
+
+
+def _holds_numbers(y: Any) -> bool:
+    """False for a random key, a ref or a token."""
+    is_array = isinstance(y, np.ndarray | np.generic | jax.Array) and not isinstance(y, jax.Ref)
+    return is_array and (dtypes.is_float(y.dtype) or getattr(y.dtype, "kind", "O") in "biuc")

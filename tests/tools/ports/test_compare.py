@@ -149,7 +149,8 @@ def test_torch_runs_without_tf32_both_ways_and_gets_its_settings_back(torch, req
 
     assert compare_with_torch(theirs, jnp.sin, X)
     note()
-    assert seen == ["ieee"] * 4 + ["tf32"] * 2
+    # Two forward passes and one backward.
+    assert seen == ["ieee"] * 6 + ["tf32"] * 2
 
 
 def test_an_error_that_no_layout_mends_is_raised(torch):
@@ -166,7 +167,8 @@ def test_float64_needs_x64(torch):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("x", X.astype(int)), ("x", X[:0]), ("rtol", -1), ("channels_last", "yes")]
+    ("name", "value"),
+    [("x", X.astype(complex)), ("x", X[:0]), ("rtol", -1), ("channels_last", "yes")],
 )
 def test_bad_input_is_named(torch, name, value):
     with pytest.raises((TypeError, ValueError), match=f"^{name} "):

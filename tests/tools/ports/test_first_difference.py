@@ -1,6 +1,7 @@
 """A port of a residual network, with one mistake at a time."""
 
 import linecache
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from tiers import quick_first
 
 import jaxpool
 from jaxpool import compare_with_torch
+from jaxpool._tools.ports import pairing
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -132,6 +134,100 @@ def test_a_plain_function_and_a_step_of_a_scan(torch):
     result = compare_with_torch(theirs, lambda x: lax.scan(step, x, np.arange(3) == 1)[0], X)
     first = result.first_difference
     assert (first.layer, first.operation) == ("", "tanh") and "cond" in line_of(first.source)
+
+
+@pytest.mark.parametrize("constant", [0, 1])
+def test_a_match_of_one_value_everywhere_does_not_clear_what_it_was_made_from(torch, constant):
+    def theirs(x):
+        y = x.sin()
+        return y + y.clamp(constant, constant)
+
+    def ours(x):
+        y = jnp.cos(x)
+        return y + jnp.clip(y, constant, constant)
+
+    first = compare_with_torch(theirs, ours, X).first_difference
+    assert first.operation == "sin" and "cos" in line_of(first.source)
+
+
+def test_a_scalar_zero_does_not_clear_it_either(torch):
+    def theirs(x):
+        return (y := x.sin()) + (y.sum() - 1e6).relu()
+
+    def ours(x):
+        return (y := jnp.cos(x)) + jax.nn.relu(y.sum() - 1e6)
+
+    assert compare_with_torch(theirs, ours, X).first_difference.operation == "sin"
+
+
+def test_a_mask_that_each_side_prepares_in_its_own_way_is_not_blamed(torch):
+    def theirs(x, mask):
+        bias = (1 - mask.float()) * -1e9
+        return (x.sin() + bias).softmax(-1)
+
+    def ours(x, mask):
+        hidden = jnp.where(mask, 0, -jnp.inf)
+        return jax.nn.softmax(jnp.cos(x) + hidden)
+
+    first = compare_with_torch(theirs, ours, X[0, 0], np.arange(16) < 9).first_difference
+    assert first.operation == "sin" and "cos" in line_of(first.source)
+
+
+def test_layers_are_named_through_a_closure_or_a_method(torch):
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sequential(torch.nn.GELU()))
+    for theirs in (lambda x: model(x), model.forward):
+        result = compare_with_torch(theirs, lambda x: jax.nn.gelu(jnp.tanh(x)), X)
+        assert result.first_difference.layer == "1.0"
+
+
+WEIGHT = 0.2 * normal((8, 8))
+
+
+def torch_recurrence(torch, xs):
+    state, states = torch.zeros(8), []
+    for x in xs:
+        state = torch.tanh(state @ torch.tensor(WEIGHT) + x)
+        states.append(state)
+    return torch.stack(states)
+
+
+def recurrence(xs, activation=jnp.tanh, reverse=False):
+    def step(state, x):
+        state = activation(state @ WEIGHT + x)
+        return state, state
+
+    return lax.scan(step, jnp.zeros(8, xs.dtype), xs, reverse=reverse)[1]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_mistake_inside_or_after_a_scan_over_the_input(torch, reverse):
+    def theirs(xs):
+        axes = [0] * reverse
+        return torch_recurrence(torch, xs.flip(axes)).flip(axes).exp()
+
+    xs = normal((5, 8))
+    inside = compare_with_torch(theirs, lambda xs: jnp.exp(recurrence(xs, jnp.sin, reverse)), xs)
+    assert inside.first_difference.operation == "tanh"
+    assert "activation(" in line_of(inside.first_difference.source)
+    after = compare_with_torch(theirs, lambda xs: recurrence(xs, jnp.tanh, reverse) + 1, xs)
+    assert after.first_difference.operation == "exp"
+
+
+@pytest.mark.parametrize("settles", quick_first([True, False]))
+def test_a_recurrent_network_costs_the_same_for_each_step(torch, settles):
+    def theirs(xs):
+        return torch_recurrence(torch, xs)[-1].exp()
+
+    def tries(length):
+        # On a constant input the state settles, and then every step matches every other.
+        xs = np.ones((length, 8), np.float32) if settles else normal((length, 8))
+        with mock.patch.object(pairing, "_match", wraps=pairing._match) as match:
+            result = compare_with_torch(theirs, lambda xs: jnp.sin(recurrence(xs)[-1]), xs)
+        assert result.first_difference.operation == "exp"
+        return match.call_count
+
+    # Were every pair of steps tried, three times the steps would take nine times the tries.
+    assert 0 < tries(90) < 4 * tries(30)
 
 
 def test_a_port_that_cannot_be_traced_is_still_judged(torch):
