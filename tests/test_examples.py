@@ -149,16 +149,34 @@ def test_compare_with_torch_passes_and_can_fail(torch):
     assert "MISMATCH" in finish(start("compare_with_torch", "--tolerance", 1e-12), status=1)
 
 
-def test_a_pretrained_resnet_matches_torch(torch):
+def download_or_skip(model):
     hub = importlib.import_module("huggingface_hub")
     try:
-        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        hub.hf_hub_download(model, "model.safetensors")
     except (OSError, hub.errors.HfHubHTTPError) as error:
-        pytest.skip(f"timm/resnet18.a1_in1k cannot be downloaded: {error}")
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
+def test_a_pretrained_resnet_matches_torch(torch):
+    download_or_skip("timm/resnet18.a1_in1k")
     output = finish(start("port_resnet"))
     ours, theirs = numbers("class# in Flax,# in torch", output).T
     assert len(ours) == 2 and (ours == theirs).all()
     assert numbers("relative error#", output)[2:].max() < 1e-10
+
+
+def test_a_pretrained_text_model_matches_torch_and_each_mistake_is_named(torch):
+    download_or_skip("sentence-transformers/all-MiniLM-L6-v2")
+    # torch's threads spin while another test has their core.
+    output = finish(start("port_minilm", OMP_NUM_THREADS="1"))
+    assert "The right port:\n  agree: " in output
+    same, related, unrelated = numbers("similarity#:", output)
+    assert same == 1 and related > 0.6 and unrelated < 0.2
+    found = re.findall(r"in layer '(.*?)', and port_minilm.py:(\d+)", output)
+    assert [layer for layer, _ in found] == ["blocks.0.gelu", "embedding_norm", "pool"]
+    lines = (ROOT / "examples" / "port_minilm.py").read_text().splitlines()
+    for (_, number), call in zip(found, ["nnx.gelu", "embedding_norm", "avg_pool"], strict=True):
+        assert call in lines[int(number) - 1]
 
 
 def test_two_processes_train_as_one_does(mlxtend):

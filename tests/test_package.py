@@ -101,7 +101,12 @@ def unpacked_wheel(hatchling, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("python", "extras"), [("3.11", {"resnet", "test"}), ("3.12", {"resnet"}), ("3.13", {"resnet"})]
+    ("python", "extras"),
+    [
+        ("3.11", {"minilm", "resnet", "test"}),
+        ("3.12", {"minilm", "resnet"}),
+        ("3.13", {"minilm", "resnet"}),
+    ],
 )
 def test_which_extras_install_torch(unpacked_wheel, python, extras):
     (built,) = importlib.metadata.distributions(path=[str(unpacked_wheel)])
