@@ -146,6 +146,7 @@ class Call:
         return self.run_under(_Protector(), *arrays)
 
     def run_under(self, protector: _Protector | None, *arrays: Any) -> Any:
+        """As `run`. With no `protector`, refs are not copied."""
 
         def on_copies() -> Any:
             fn, *args = parts = self._parts_with(arrays)
@@ -183,15 +184,17 @@ class Call:
 def changing_nothing(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` as a `Call`. Make this before the tool starts a trace of its own."""
     callers = _callers_traces()
-    is_watched = True
+    # Whether each call that was watched had need of it.
+    needs: set[bool] = set()
 
     def call(*args: Any) -> Any:
-        nonlocal is_watched
         # Watching makes eager operations several times slower, and finite differences take
-        # thousands of calls. So those go unwatched once one call has had no need of it.
-        protector = _Protector() if is_watched or holds_tracer(args) else None
+        # thousands of calls. So those go unwatched, unless a watched call has needed it.
+        if needs == {False} and not holds_tracer(args):
+            return Call(fn, args, {}, callers=callers).run_under(None)
+        protector = _Protector()
         result = Call(fn, args, {}, callers=callers).run_under(protector)
-        is_watched = protector is not None and protector.was_needed
+        needs.add(protector.was_needed)
         return result
 
     return call

@@ -356,3 +356,12 @@ def test_jaxs_own_transforms_read_variables_that_are_closed_over(name, mode):
             yield (jax.jit if mode == "jit" else jax.grad)(call)(X)
 
     assert_harmless(scenario)
+
+
+def test_a_comparison_changes_no_module(torch):
+    norm, x = nnx.BatchNorm(3, rngs=nnx.Rngs(0)), X[0]
+    before = snapshot(state_of(norm))
+    assert jaxpool.compare_with_torch(torch.nn.BatchNorm1d(3), norm, x)
+    with pytest.raises(errors.TraceContextError):
+        jaxpool.compare_with_torch(torch.nn.BatchNorm1d(3), lambda x: norm(x), x)
+    assert_same(state_of(norm), before)

@@ -11,7 +11,7 @@ from jaxpool._sites.calls import Call, Traced, trace
 from jaxpool._sites.zeros import has_gradient
 from jaxpool._tools.ports.inputs import Inputs, float_positions
 from jaxpool._tools.ports.outputs import Path, flatten, in_torchs_order
-from jaxpool._tools.ports.recording import Node, jax_nodes, run_watched
+from jaxpool._tools.ports.recording import Node, jax_nodes, run_unrolled
 
 
 @jax.custom_jvp
@@ -76,6 +76,6 @@ class TracedSide(NamedTuple):
             return _replaced(y, values[number].astype(y.dtype)) if number in values else y
 
         def fn(*inputs: Any) -> Any:
-            return self.traced.unflatten(run_watched(self.traced.program, inputs, replace))
+            return self.traced.unflatten(run_unrolled(self.traced.program, inputs, replace))
 
         return self.side._replace(fn=fn)

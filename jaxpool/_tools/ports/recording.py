@@ -128,7 +128,7 @@ Chain = tuple[Equation, ...]
 Watch = Callable[[int, Chain, list[Any], Any], Any]
 
 
-def run_watched(program: Program, inputs: Sequence[Any], watch: Watch) -> list[Any]:
+def run_unrolled(program: Program, inputs: Sequence[Any], watch: Watch) -> list[Any]:
     """Run `program` an operation at a time, with its loops unrolled. It can be differentiated."""
     numbers = itertools.count()
 
@@ -211,7 +211,7 @@ def jax_nodes(program: Program, inputs: Sequence[Any]) -> list[Node]:
             )
         return y
 
-    run_watched(program, inputs, record)
+    run_unrolled(program, inputs, record)
     return graph.nodes
 
 
