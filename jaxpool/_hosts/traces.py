@@ -48,14 +48,26 @@ def run_watched(watcher: Watcher, call: Callable[[], Any], *, owns_state: bool) 
     """
     with take_current_trace() as parent:
         trace = _WatchingTrace(parent, watcher, owns_state)
-    with set_current_trace(trace), _is_watched(True):
-        return call()
+    try:
+        with set_current_trace(trace), _is_watched(True):
+            return call()
+    finally:
+        # A cached jaxpr can keep the trace alive, and with it all that the watcher holds.
+        trace.watcher = _Idle()
+
+
+class _Idle:
+    def on_operation(self, pending: Pending, operands: list[Any]) -> list[Any]:
+        return pending.proceed(operands)
+
+    def for_shard_map(self) -> Callable[[], Watcher]:
+        return _Idle
 
 
 class _WatchingTrace(jax.core.Trace):
     def __init__(self, parent: Any, watcher: Watcher, owns_state: bool) -> None:
         super().__init__()
-        self.parent_trace, self._watcher, self._owns_state = parent, watcher, owns_state
+        self.parent_trace, self.watcher, self._owns_state = parent, watcher, owns_state
         self._was_watched = _is_watched.value
         self.requires_low = parent.requires_low
         if owns_state:
@@ -66,7 +78,7 @@ class _WatchingTrace(jax.core.Trace):
 
     def _show(self, pending: Pending, operands: Sequence[Any]) -> list[Any]:
         with set_current_trace(self.parent_trace), _is_watched(self._was_watched):
-            return self._watcher.on_operation(pending, list(operands))
+            return self.watcher.on_operation(pending, list(operands))
 
     def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
         def proceed(operands: Sequence[Any], **changed: Any) -> list[Any]:
@@ -102,7 +114,7 @@ class _WatchingTrace(jax.core.Trace):
             return function.call_wrapped(*operands)
 
     def process_shard_map(self, primitive: Any, body: Any, operands: Any, **params: Any) -> Any:
-        inner_watcher = self._watcher.for_shard_map()
+        inner_watcher = self.watcher.for_shard_map()
 
         def watched_body(*args: Any) -> Any:
             return run_watched(inner_watcher(), lambda: body(*args), owns_state=self._owns_state)
