@@ -58,11 +58,16 @@ def equinox_twin_class(cls: Any) -> type:
             # Arrays have no hash, and `jax.jit` wants one for the function that it is given.
             return id(self)
 
+    def reduce(self: Any) -> Any:
+        bare = object.__new__(cls)
+        vars(bare).update({name: value for name, value in vars(self).items() if name != WRAPPERS})
+        return twins.reduced(bare, self)
+
     # A static field carries the wrappers through flattening. In the class, they would stay in JAX's
     # registry of pytrees for good.
     field = sys.modules["equinox"].field(static=True, default=(), kw_only=True)
     members = {"__call__": twins.wrapped_call(cls.__call__), "__hash__": hash_of, WRAPPERS: field}
-    members["__annotations__"] = {WRAPPERS: tuple}
+    members |= {"__reduce__": reduce, "__annotations__": {WRAPPERS: tuple}}
     twin_class = twins.picklable_subclass(cls, equinox_twin_class, members)
     # Equinox has written its flattening by now. From here on the field counts as an `InitVar`,
     # which `dataclasses.fields` leaves out, and `dataclasses.replace` passes on.

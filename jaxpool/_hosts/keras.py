@@ -9,7 +9,7 @@ import functools
 import importlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import set_current_trace
@@ -26,13 +26,12 @@ def is_layer(value: Any) -> bool:
     return twins.is_instance(value, "keras", "Layer")
 
 
-def twin(layer: Any, wrapper: Wrapper, rewrap: Callable[..., Any]) -> Any:
-    """`rewrap(layer, *wrappers)` makes the twin again from a pickle."""
+def twin(layer: Any, wrapper: Wrapper) -> Any:
     wrappers = (*getattr(layer, WRAPPERS, ()), wrapper)
     original = layer.__wrapped__ if hasattr(layer, WRAPPERS) else layer
     if (new := _twins.get((id(original), wrappers))) is None:
         cls: Any = type(original)
-        new = twins.sharing_attributes(_twin_class(cls, rewrap), original)
+        new = twins.sharing_attributes(_twin_class(cls), original)
         for name, value in {
             WRAPPERS: wrappers,
             "__wrapped__": original,
@@ -44,7 +43,7 @@ def twin(layer: Any, wrapper: Wrapper, rewrap: Callable[..., Any]) -> Any:
 
 
 @functools.cache
-def _twin_class(cls: Any, rewrap: Callable[..., Any]) -> Any:
+def _twin_class(cls: Any) -> Any:
     def add_loss(self: Any, loss: Any) -> None:
         _check_losses_count_once(self)
         cls.add_loss(self, loss)
@@ -56,7 +55,7 @@ def _twin_class(cls: Any, rewrap: Callable[..., Any]) -> Any:
     members = {
         # Keras saves every layer that it finds in an attribute, unless the name starts with "__".
         "__slots__": (WRAPPERS, "__wrapped__", "__compiled__"),
-        "__reduce__": lambda self: (rewrap, (self.__wrapped__, *getattr(self, WRAPPERS))),
+        "__reduce__": lambda self: twins.reduced(self.__wrapped__, self),
         "add_loss": add_loss,
         "compute_output_spec": compute_output_spec,
         "from_config": cls.from_config,

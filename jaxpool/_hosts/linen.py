@@ -26,18 +26,17 @@ def is_module(value: Any) -> bool:
     return twins.is_instance(value, "flax.linen", "Module")
 
 
-def twin(module: Any, wrapper: Wrapper, rewrap: Callable[..., Any]) -> Any:
-    """`rewrap(module, *wrappers)` makes the twin again from a pickle."""
+def twin(module: Any, wrapper: Wrapper) -> Any:
     earlier = vars(type(module)).get(WRAPPERS, ())
     key = (type(module).__base__ if earlier else type(module), (*earlier, wrapper))
     if (twin_class := _twin_classes.get(key)) is None:
-        twin_class = _twin_classes[key] = _twin_class(*key, rewrap)
+        twin_class = _twin_classes[key] = _twin_class(*key)
     return twins.sharing_attributes(twin_class, module)
 
 
-def _twin_class(cls: Any, wrappers: tuple[Wrapper, ...], rewrap: Callable[..., Any]) -> Any:
+def _twin_class(cls: Any, wrappers: tuple[Wrapper, ...]) -> Any:
     def reduce(self: Any) -> Any:
-        return rewrap, (twins.sharing_attributes(cls, self), *wrappers)
+        return twins.reduced(twins.sharing_attributes(cls, self), self)
 
     def get_id(self: Any) -> Any:
         return _id_class()(vars(self)["_id"].id, cls.__name__, wrappers)

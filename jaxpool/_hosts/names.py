@@ -20,14 +20,19 @@ def _entries(stacks: Sequence[NameStack], kind: str) -> Iterator[str]:
     return (e.name for stack in stacks for e in stack.stack if type(e).__name__ == kind)
 
 
+def scopes(stacks: Sequence[NameStack]) -> list[str]:
+    """The very objects that were given to `jax.named_scope`."""
+    return list(_entries(stacks, "Scope"))
+
+
 def path(stacks: Sequence[NameStack]) -> str:
     """The path of an operation, from its name stack and those of the equations around it."""
-    scopes = list(_entries(stacks, "Scope"))
-    modules = [scope for scope in scopes if isinstance(scope, ModulePath)]
+    opened = scopes(stacks)
+    modules = [scope for scope in opened if isinstance(scope, ModulePath)]
     if not modules:
         return "/".join(filter(None, map(str, stacks)))
     # Equinox opens a scope named for the class of each layer, which the module's path replaces.
-    others = (s for s in scopes if not isinstance(s, ModulePath) and not s.startswith("eqx."))
+    others = (s for s in opened if not isinstance(s, ModulePath) and not s.startswith("eqx."))
     return "/".join([modules[-1], *others])
 
 

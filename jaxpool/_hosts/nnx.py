@@ -133,6 +133,7 @@ def nnx_twin_class(cls: Any) -> type:
     method = "call" if _is_keras_class(cls) else "__call__"
     members = {
         method: twins.wrapped_call(getattr(cls, method)),
+        "__reduce__": lambda self: twins.reduced(twins.sharing_attributes(cls, self), self),
         "__dict__": property(_TwinAttributes),
         WRAPPERS: property(lambda s: _wrappers_by_twin.get(s, ()), _wrappers_by_twin.__setitem__),
         # `jax.jit` hashes the function that it is given, and a dataclass may not allow that.

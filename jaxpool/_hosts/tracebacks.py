@@ -71,7 +71,7 @@ def line_among(tracebacks: Sequence[Any], caller: Any) -> str:
 
 
 def functions_in_trace(traceback: Any) -> list[str]:
-    return [code.co_name for code, _ in _frames_in_this_trace(traceback)]
+    return [code.co_qualname for code, _ in _frames_in_this_trace(traceback)]
 
 
 def jax_call(traceback: Any) -> str | None:

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import jaxpool._stored
+
 Wrapper = Callable[..., Any]
 """`wrapper(fn, *args, **kwargs)` stands for `fn(*args, **kwargs)`. It can be hashed and pickled."""
 
@@ -47,6 +49,11 @@ def wrapped_call(bare: Callable[..., Any]) -> Callable[..., Any]:
         return call_wrapped(self, functools.partial(bare, self), *args, **kwargs)
 
     return functools.update_wrapper(call, bare, updated=())
+
+
+def reduced(bare: Any, twin: Any) -> Any:
+    """What `twin.__reduce__` returns: a pickle holds the bare model, and wraps it again."""
+    return jaxpool._stored.wrapped, (bare, *(getattr(twin, WRAPPERS, None) or ()))
 
 
 def sharing_attributes(cls: Any, model: Any) -> Any:

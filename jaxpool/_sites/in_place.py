@@ -12,8 +12,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax import Array
 from jax.extend import source_info_util
 
+from jaxpool._arguments import dtypes
 from jaxpool._hosts import jaxprs, names, tracebacks, traces
 from jaxpool._hosts.jaxprs import Program
 from jaxpool._hosts.tracebacks import GeluProgress
@@ -94,6 +97,8 @@ class _Editor:
         self._outer_names = len(names.current())
         self._start = source_info_util.current().traceback
         self._constants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # By identity, each scalar among those, with its value.
+        self._scalars: dict[int, tuple[Any, np.ndarray]] = {}
         self._gelu: _RunningGelu | None = None
 
     def for_shard_map(self) -> Callable[[], "_Editor"]:
@@ -116,8 +121,21 @@ class _Editor:
                 return self._searched(pending, operands, traceback)
             results = pending.proceed(operands)
         if all(map(self._is_constant, operands)) and _keeps_constant(pending):
-            self._constants |= {id(y): y for y in results if isinstance(y, jax.Array)}
+            self._note_constants(operands, [y for y in results if isinstance(y, Array)])
         return results
+
+    def _note_constants(self, operands: list[Any], results: list[Array]) -> None:
+        self._constants |= {id(y): y for y in results}
+        if len(operands) == len(results) == 1 and _is_number(number := self._as_number(*operands)):
+            self._scalars |= {
+                id(y): (y, np.asarray(number).astype(y.dtype))
+                for y in results
+                if y.shape == () and dtypes.is_float(y.dtype)
+            }
+
+    def _as_number(self, value: Any) -> Any:
+        """`value`, as NumPy's if it is a scalar that was made here from a number."""
+        return self._scalars.get(id(value), (None, value))[1]
 
     def _is_constant(self, value: Any) -> bool:
         """Whether `value` is a Python or NumPy number, or was made here by broadcasting one."""
@@ -143,14 +161,17 @@ class _Editor:
 
     def _searched(self, pending: Pending, operands: list[Any], traceback: Any) -> list[Any]:
         """Trace the operation by itself, and replay that if it has a site to change."""
+        # A general `reduce_window` is a pool only if it is seen to start from the identity.
+        is_general = pending.primitive.name == "reduce_window"
+        given = list(map(self._as_number, operands)) if is_general else operands
 
         def bind() -> Any:
             with source_info_util.user_context(traceback):
-                return jaxprs.bind(pending, operands)
+                return jaxprs.bind(pending, given)
 
         program = jax.make_jaxpr(bind)()
-        given = zip(program.jaxpr.constvars, program.consts, strict=True)
-        constants = [id(var) for var, value in given if self._is_constant(value)]
+        consts = zip(program.jaxpr.constvars, program.consts, strict=True)
+        constants = [id(var) for var, value in consts if self._is_constant(value)]
         block = self._search.in_program(program, self._here(traceback), constants)
         chosen = {found.site.index: found for found in block.everything if self._edit.choose(found)}
         if not chosen and not jaxprs.marked_kind(pending):
@@ -211,7 +232,7 @@ class _Editor:
 
 
 def _is_number(value: Any) -> bool:
-    return not isinstance(value, jax.Array) and getattr(jax.typeof(value), "shape", None) == ()
+    return not isinstance(value, Array) and getattr(jax.typeof(value), "shape", None) == ()
 
 
 def _primitive_names(pending: Pending) -> list[str]:

@@ -20,9 +20,9 @@ def _wrapped_once(fn: Any, wrapper: Wrapper) -> Any:
     if nnx.is_module(fn):
         return nnx.twin(fn, wrapper)
     if linen.is_module(fn):
-        return linen.twin(fn, wrapper, wrapped)
+        return linen.twin(fn, wrapper)
     if keras.is_layer(fn):
-        return keras.twin(fn, wrapper, wrapped)
+        return keras.twin(fn, wrapper)
     if equinox.is_module(fn):
         return equinox.twin(fn, wrapper)
     if not jax.tree_util.all_leaves([fn]):

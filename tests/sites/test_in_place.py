@@ -1,13 +1,15 @@
 """A wrapped function does whatever the bare one does, and meets the sites that a look finds."""
 
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
-from harmless import LOOKS, MODES, X, assert_harmless, both, crossed, pool
+from harmless import LOOKS, MODES, X, assert_harmless, both, crossed, is_swapped, pool
 from helpers import assert_close, assert_equal, f32, grad_of_sum, normal
 from jax import lax
 from jax.experimental import checkify
@@ -318,3 +320,26 @@ def test_the_compiled_step_is_that_of_the_model_written_with_our_pool():
 
     ours = functools.partial(jaxpool.max_pool, ties="first")
     assert step(linen.max_pool, swap_pools) == step(ours, lambda fn: fn)
+
+
+@pytest.mark.parametrize("merge", [lax.max, jnp.maximum])
+def test_a_window_that_starts_from_an_array_of_the_identity_is_swapped(merge):
+    def pooled(x, start):
+        return lax.reduce_window(x, jnp.array(start, x.dtype), merge, (1, 2, 1), (1, 1, 1), "VALID")
+
+    assert [is_swapped(swap_pools(pooled), X, start) for start in (-np.inf, 0.0)] == [True, False]
+    assert_equal(swap_pools(pooled)(X, -np.inf), np.maximum(X[:, 1:], X[:, :-1]))
+
+
+@pytest.mark.parametrize("tool", [lambda fn, x: both(fn)(x), find_sites], ids=["wraps", "looks"])
+def test_a_cached_trace_keeps_no_argument_alive(tool):
+    class Batch:
+        x = X
+
+    batch, jitted = Batch(), jax.jit(lambda x: pool(x))
+    tool(lambda batch: jitted(batch.x), batch)
+    batch = weakref.ref(batch)
+    gc.collect()
+    assert batch() is None
+    with jax.checking_leaks():
+        grad_of_sum(both(jax.jit(lambda x: pool(x))), X)

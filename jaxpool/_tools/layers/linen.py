@@ -8,6 +8,7 @@ import jax
 from flax import linen
 
 from jaxpool._arguments.callables import check_callable
+from jaxpool._hosts import names
 from jaxpool._hosts.jaxprs import Program, bodies, equations
 from jaxpool._sites.hooks import Hook, call_with_hook
 from jaxpool._tools.layers.gradients import (
@@ -40,21 +41,22 @@ def _marked(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     mark = _Mark("layer")
     mark.layer = context.module
     with jax.named_scope(mark):
-        # Names are kept on operations, and the layer may have none.
+        # A scope is recorded only on an operation, and the layer may run none.
         jax.lax.iota("int32", 1)
         return proceed(*args, **kwargs)
 
 
 def _marked_layers(program: Program) -> Iterator[linen.Module]:
     for eqn in equations(program):
-        names = (entry.name for entry in eqn.source_info.name_stack.stack)
-        yield from (name.layer for name in names if isinstance(name, _Mark))
+        scopes = names.scopes([eqn.source_info.name_stack])
+        yield from (scope.layer for scope in scopes if isinstance(scope, _Mark))
 
 
 def _survey(fn: Callable[[], Any], select: SelectLayer) -> Survey:
     run = functools.partial(_run, fn, select)
     if jax.check_tracer_leaks.value:
-        # A mark keeps its layer's tracers. A new key has no cached trace, but fills the cache.
+        # A mark would keep its layer's tracers alive, and so look like a leak. Under a new key
+        # no trace is cached, and none needs marks; but each such key adds to the cache.
         with _surveying(object()):
             return survey(run)
     with _surveying(True), linen.intercept_methods(_marked):
