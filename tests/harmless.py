@@ -5,12 +5,13 @@ says, and returns all that can be seen. The bare model gives the expected values
 """
 
 import itertools
+import os
 
 import jax
 import numpy as np
 import pytest
 from helpers import assert_close, assert_equal, normal
-from tiers import slow
+from tiers import pairwise, slow
 
 import jaxpool
 
@@ -96,9 +97,14 @@ def assert_harmless(scenario):
 
 
 def crossed(quick, **choices):
-    """Parametrize by every combination. The cases in `quick` are in the quick tier."""
-    cases = list(itertools.product(*choices.values()))
-    assert set(quick) <= set(cases)
+    """Parametrize so that every two values meet; or, under `JAXPOOL_EVERY_CASE=1`, all of them.
+
+    The cases in `quick` are in the quick tier.
+    """
+    every = list(itertools.product(*choices.values()))
+    assert set(quick) <= set(every)
+    pairs = {tuple(case.values) for case in pairwise(**choices).args[1]}
+    cases = [c for c in every if c in pairs or c in quick or os.environ.get("JAXPOOL_EVERY_CASE")]
     marked = [pytest.param(*case, marks=() if case in quick else slow) for case in cases]
     return pytest.mark.parametrize(list(choices), marked)
 

@@ -166,6 +166,7 @@ def test_a_wrapped_layer_is_the_bare_one(keras, blocks, name, place, mode):
     assert_harmless(scenario)
 
 
+@slow
 def test_a_mask_leaves_a_wrapped_block(keras, blocks):
     x = np.float32([3, 3, 0, 0]).reshape(1, 4, 1)
     y = swap_pools(blocks["masking"]())(x)
