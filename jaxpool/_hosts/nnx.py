@@ -130,10 +130,16 @@ class _TwinAttributes(MutableMapping[str, Any]):
 @stored
 @functools.cache
 def nnx_twin_class(cls: Any) -> type:
+    def reduce(self: Any, protocol: int) -> Any:
+        if type(self).__base__ is not cls:
+            # A layer hook has made a further subclass, which the pickle must name.
+            return cls.__reduce_ex__(self, protocol)
+        return twins.reduced(twins.sharing_attributes(cls, self), self)
+
     method = "call" if _is_keras_class(cls) else "__call__"
     members = {
         method: twins.wrapped_call(getattr(cls, method)),
-        "__reduce__": lambda self: twins.reduced(twins.sharing_attributes(cls, self), self),
+        "__reduce_ex__": reduce,
         "__dict__": property(_TwinAttributes),
         WRAPPERS: property(lambda s: _wrappers_by_twin.get(s, ()), _wrappers_by_twin.__setitem__),
         # `jax.jit` hashes the function that it is given, and a dataclass may not allow that.

@@ -247,6 +247,19 @@ def test_a_module_that_calls_itself_is_hooked_once():
     assert_close(grad_of_sum(doubled, X), 2 * (X > 0))
 
 
+def tripling(grad_input, grad_output, x):
+    return 3 * grad_input
+
+
+def test_a_twin_with_a_layer_hook_of_its_own_pickles_with_both():
+    hooked = jaxpool.nnx.with_backward_hook(
+        swap_pools(nnx.Sequential(pool)), tripling, select=lambda path, layer: path == ()
+    )
+    loaded = pickle.loads(pickle.dumps(hooked))
+    assert is_swapped(loaded, X)
+    assert_close(grad_of_sum(loaded, X), 3 * grad_of_sum(pool, X))
+
+
 def test_a_swapped_module_takes_layer_hooks():
     model = nnx.Sequential(lambda x: nnx.max_pool(x, (1,)), jaxpool.nnx.AvgPool((1,)))
     hooked = jaxpool.nnx.with_backward_hook(swap_pools(model), lambda grad, *_: 3 * grad)
