@@ -210,6 +210,11 @@ def jax_function(eqn: Equation) -> str | None:
     return None
 
 
+def is_one_operation(eqn: Equation) -> bool:
+    """Whether `eqn` calls one of our pools, or one of JAX's functions."""
+    return bool(marked_kind(eqn) or jax_function(eqn))
+
+
 def operand_named(eqn: Equation, name: str) -> int:
     """The index of the operand called `name`. JAX sorts keywords, so it need not be the first."""
     names = jaxpr_of(bodies(eqn)[0]).debug_info.arg_names or ()
@@ -322,10 +327,13 @@ def _merge(program: Program) -> str:
 # Telling programs apart.
 
 
+def _params_without_bodies(eqn: Equation) -> Hashable:
+    return tuple(pair for pair in eqn.params.items() if not any(_programs_in(pair[1])))
+
+
 def settings(eqn: Equation) -> Hashable:
     """The primitive and its parameters, with weak references in place of the bodies."""
-    plain = tuple(pair for pair in eqn.params.items() if not any(_programs_in(pair[1])))
-    return eqn.primitive, plain, tuple(map(weakref.ref, bodies(eqn)))
+    return eqn.primitive, _params_without_bodies(eqn), tuple(map(weakref.ref, bodies(eqn)))
 
 
 class _SameObject:
@@ -360,10 +368,9 @@ def fingerprint(program: Program, *, with_custom_rules: bool) -> Hashable:
     def of_equation(eqn: Equation) -> Hashable:
         is_opaque = has_custom_rule(eqn) or is_class_based(eqn)
         is_ignored = is_opaque and (not with_custom_rules or jax_function(eqn))
-        params = () if is_ignored else eqn.params.items()
-        plain = tuple(pair for pair in params if not any(_programs_in(pair[1])))
+        params = () if is_ignored else _params_without_bodies(eqn)
         variables = tuple(map(of_variable, (*eqn.invars, *eqn.outvars)))
-        return eqn.primitive, plain, variables, tuple(map(of_body, bodies(eqn)))
+        return eqn.primitive, params, variables, tuple(map(of_body, bodies(eqn)))
 
     given = tuple(map(of_variable, (*jaxpr.constvars, *jaxpr.invars)))
     return given, tuple(map(of_equation, jaxpr.eqns)), tuple(map(of_variable, jaxpr.outvars))

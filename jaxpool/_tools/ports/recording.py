@@ -152,7 +152,7 @@ def run_unrolled(program: Program, inputs: Sequence[Any], watch: Watch) -> list[
 
     def apply(around: Chain, _: int, eqn: Equation, operands: list[Any]) -> Any:
         chain = (eqn, *around)
-        is_one_node = jaxprs.marked_kind(eqn) or jaxprs.jax_function(eqn)
+        is_one_node = jaxprs.is_one_operation(eqn)
         if not is_one_node and not jaxprs.has_custom_rule(eqn) and jaxprs.only_calls(eqn):
             return run(chain, jaxprs.bodies(eqn)[0], operands, {})[0]
         if length := jaxprs.scan_length(eqn):

@@ -118,7 +118,7 @@ class _Run:
     def _apply(self, around: tuple[Equation, ...], _: int, eqn: Equation, operands: Any) -> Any:
         name, birth = jaxprs.name_of(eqn), _Birth((eqn, *around))
         is_literal = [isinstance(var, Literal) for var in eqn.invars]
-        is_call = jaxprs.only_calls(eqn) and not _is_one_operation(eqn)
+        is_call = jaxprs.only_calls(eqn) and not jaxprs.is_one_operation(eqn)
         is_loop = name in ("scan", "cond", "while") and not jaxprs.depends_on_platform(eqn)
         if not (is_call or is_loop):
             with jax.disable_jit(False):
@@ -147,11 +147,6 @@ class _Run:
         return [self._born(y, bad, birth) for y, bad in zip(results, born, strict=True)]
 
 
-def _is_one_operation(eqn: Equation) -> bool:
-    """Whether `eqn` calls one of our pools, or one of JAX's functions."""
-    return bool(jaxprs.marked_kind(eqn) or jaxprs.jax_function(eqn))
-
-
 def _in_both(first: Any, second: Any) -> Any:
     return None if first is None or second is None or not (first & second).any() else first & second
 
@@ -173,7 +168,7 @@ def _described(birth: _Birth, forward: Program, args: Sequence[Any]) -> Origin:
 
 def _differentiated_equation(eqn: Equation, forward: Program) -> Equation:
     """The equation that `eqn` is a part of the derivative of. The two have one traceback."""
-    for other in () if _is_one_operation(eqn) else jaxprs.equations(forward):
+    for other in () if jaxprs.is_one_operation(eqn) else jaxprs.equations(forward):
         is_mate = other.source_info.traceback is eqn.source_info.traceback
         if is_mate and other.primitive.name not in jaxprs.KEEPING_CONSTANT:
             return other

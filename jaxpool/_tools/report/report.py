@@ -175,7 +175,7 @@ def gradient_report(
         if not checks.holds_tracer((loss, found)) and not (jnp.isfinite(loss) and found.are_finite):
             origin = find_origin(traced.program, values, used, loss_among, args)
             found = dataclasses.replace(found, origin=origin)
-    skipped = tuple(each.name for i, each in enumerate(floats) if each.name not in names)
+    skipped = tuple(each.name for each in floats if each.name not in names)
     return GradientReport(loss, aux, recorded.rows, unreached, skipped, found)
 
 
