@@ -39,7 +39,7 @@ from jaxpool._tools.ports.compare import Comparison, compare_with_torch
 from jaxpool._tools.report.report import GradientReport, gradient_report
 from jaxpool._tools.rewrite import rewrite_gradients
 from jaxpool._tools.saved import saved_for_backward
-from jaxpool._tools.swap import swap_pools
+from jaxpool._tools.swap.swap import swap_pools
 
 __version__ = "0.4.0"
 

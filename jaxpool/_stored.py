@@ -30,7 +30,7 @@ _HOMES = {
     "SavedArray": "_tools.saved",
     "SavedReport": "_tools.saved",
     "SummaryRow": "_tools.report.summary",
-    "Swapper": "_tools.swap",
+    "Swapper": "_tools.swap.swap",
     "wrapped": "_sites.wrapping",
 }
 
@@ -71,7 +71,7 @@ def _kinds_before_0_4() -> frozenset[str]:
 
 
 def _swapper_of_0_3(ties: Any, select: Any, allow_empty: bool) -> Any:
-    return _today("Swapper")(ties, select, allow_empty, _kinds_before_0_4())
+    return _today("Swapper")(ties, select, allow_empty, _kinds_before_0_4(), activations=False)
 
 
 def _call_with_hooks_of_0_2(hook_for: Any, /, *args: Any, **kwargs: Any) -> Any:

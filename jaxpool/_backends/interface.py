@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxpool._arguments import dtypes
 from jaxpool._backends.barriers import between_barriers
+from jaxpool._backends.flags import FlagLoops
 from jaxpool._windows.plan import Pass, Plan, plan_for
 from jaxpool._windows.stencils import Grid
 from jaxpool._windows.window import Window
@@ -176,6 +177,8 @@ class Backend:
     # The identity, applied to a sum that the compiler must not fuse with the arithmetic after it.
     after_sum: Callable[[Array], Array] = lambda total: total
     power_short_cut: type[PowerShortCut] | None = None
+    # How an activation keeps its bit per element.
+    flags: type[FlagLoops] = FlagLoops
 
     def on(self, pass_: Pass) -> Loops:
         return self.loops[type(pass_.stencil)](pass_.stencil)

@@ -235,6 +235,23 @@ def export_pools(exported: Any) -> bool:
     return "stablehlo.reduce_window" in exported.mlir_module()
 
 
+def only_rearranges(eqn: Equation) -> bool:
+    """Whether each element of the result of `eqn`, which has one operand, is one of its operand."""
+    if not jit_name(eqn):
+        return eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+    body = jaxpr_of(bodies(eqn)[0])
+    written = [body.invars, *(inner.outvars for inner in body.eqns)]
+    read = [*(inner.invars for inner in body.eqns), body.outvars]
+    is_chain = all(list(map(id, a)) == list(map(id, b)) for a, b in zip(written, read, strict=True))
+    return is_chain and all(map(only_rearranges, body.eqns))
+
+
+def transposes(eqn: Equation) -> bool:
+    """Whether any operation inside `eqn` changes the order of axes."""
+    inner = (each for body in bodies(eqn) for each in equations(body))
+    return any(each.primitive.name == "transpose" for each in inner)
+
+
 def only_reads_refs(eqn: Equation) -> bool:
     return eqn.primitive.name == "get"
 
@@ -290,6 +307,10 @@ class WindowReduction(NamedTuple):
     kind: str
     # The arguments of `max_pool` for the same windows; `None` if it has none that say the same.
     arguments: dict[str, Any] | None
+
+
+def is_window_reduction(eqn: Equation) -> bool:
+    return eqn.primitive.name.startswith("reduce_window")
 
 
 def window_reduction(eqn: Equation) -> WindowReduction | None:

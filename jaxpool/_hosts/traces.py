@@ -97,10 +97,19 @@ class _WatchingTrace(jax.core.Trace):
     def _custom_rule(self, method: Any, primitive: Any, *rest: Any, **options: Any) -> Any:
         *functions, operands = rest
 
+        has_run = False
+
         def proceed(operands: Sequence[Any]) -> list[Any]:
+            nonlocal has_run
+            has_run = True
             return list(method(primitive, *functions, operands, **options))
 
-        return self._show(Pending(primitive, {}, proceed, functions[0].debug_info), operands)
+        results = self._show(Pending(primitive, {}, proceed, functions[0].debug_info), operands)
+        if not has_run:
+            # JAX learns the structure of the results from a run of the function, so it needs one.
+            with set_current_trace(self.parent_trace), _is_watched(self._was_watched):
+                proceed(jax.lax.stop_gradient(list(operands)))
+        return results
 
     def process_custom_jvp_call(self, *args: Any, **options: Any) -> Any:
         return self._custom_rule(self.parent_trace.process_custom_jvp_call, *args, **options)
@@ -132,13 +141,17 @@ def calls_an_export_that_pools(pending: Pending) -> bool:
     return jaxprs.export_pools(caller.f_locals["exported"])
 
 
+def donates(pending: Pending) -> bool:
+    """Whether it is a `jit` that may use up the buffers of some operands."""
+    return any(pending.params.get("donated_invars", ()))
+
+
 def without_donation(pending: Pending) -> Pending:
     """A `jit` that would use up the buffers of its operands leaves them whole."""
-    donated = pending.params.get("donated_invars", ())
-    if not any(donated):
+    if not donates(pending):
         return pending
     proceed: Any = pending.proceed
-    kept = (False,) * len(donated)
+    kept = (False,) * len(pending.params["donated_invars"])
     return pending._replace(proceed=lambda operands: proceed(operands, donated_invars=kept))
 
 

@@ -18,7 +18,7 @@ from jax.extend import source_info_util
 
 from jaxpool._arguments import dtypes
 from jaxpool._hosts import jaxprs, names, tracebacks, traces
-from jaxpool._hosts.jaxprs import Program
+from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._hosts.tracebacks import GeluProgress
 from jaxpool._hosts.traces import Pending
 from jaxpool._pools.marks import marking
@@ -50,6 +50,9 @@ class Edit:
         at = found.operand
         x, finish = self.surround(found, operands[at], operands)
         return finish(run([*operands[:at], x, *operands[at + 1 :]]))
+
+    def notice(self, eqn: Equation, operands: list[Any], results: list[Any]) -> None:
+        """Called after each operation of the model, and of a body that is built again."""
 
 
 def run_edited(
@@ -107,6 +110,11 @@ class _Editor:
         return lambda: _Editor(*arguments)
 
     def on_operation(self, pending: Pending, operands: list[Any]) -> list[Any]:
+        results = self._edited(pending, operands)
+        self._edit.notice(pending, operands, results)
+        return results
+
+    def _edited(self, pending: Pending, operands: list[Any]) -> list[Any]:
         traceback = source_info_util.current().traceback
         with marking(self._is_nested):
             # A copy before or after a GELU's formula is no part of it.
@@ -186,7 +194,8 @@ class _Editor:
         def at_site(found: Found, operands: list[Any], _: None) -> tuple[list[Any], None]:
             return self._edit.apply(found, operands, functools.partial(as_it_was, found.eqn)), None
 
-        replay = Replay(chosen, at_site, self._edit.key, self._edit.hook_programs)
+        edit = self._edit
+        replay = Replay(chosen, at_site, edit.key, edit.hook_programs, edit.notice)
         return replay.run(block, [], {})[0]
 
     def _surrounded(self, found: Found, x: Any, reads: list[Any]) -> tuple[Any, Run]:

@@ -39,6 +39,7 @@ class Replay:
     Args:
         key: Equal for two `at_site`s that do the same, apart from any hooks.
         hook_programs: The list to which `at_site` adds each hook that it traces, if it has hooks.
+        notice: Called with each equation, its operands and its results, after it has run.
     """
 
     def __init__(
@@ -47,9 +48,10 @@ class Replay:
         at_site: AtSite,
         key: Hashable,
         hook_programs: list[Program] | None = None,
+        notice: Callable[[Equation, list[Any], list[Any]], None] = lambda *_: None,
     ) -> None:
         self._chosen, self._at_site, self._key = chosen, at_site, key
-        self._hook_programs = hook_programs
+        self._hook_programs, self._notice = hook_programs, notice
 
     def run(self, block: Block, operands: Sequence[Any], given: Extras) -> tuple[list[Any], Extras]:
         # The entries of sites that do not run, in another branch, come out as they went in.
@@ -80,7 +82,12 @@ class Replay:
             extras.update(own)
             return results
 
-        return jaxprs.run(block.program, operands, apply), extras
+        def apply_and_notice(place: int, eqn: Equation, operands: list[Any]) -> list[Any]:
+            results = apply(place, eqn, operands)
+            self._notice(eqn, operands, results)
+            return results
+
+        return jaxprs.run(block.program, operands, apply_and_notice), extras
 
     def _run_remembered(
         self, eqn: Equation, inside: list[int], rebuild: Any, operands: list[Any], extras: Extras

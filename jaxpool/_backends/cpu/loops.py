@@ -26,6 +26,7 @@ from jaxpool._backends.cpu.borders import (
     sum_of_padded_taps,
     sum_of_padded_terms,
 )
+from jaxpool._backends.cpu.flags import CpuFlagLoops
 from jaxpool._backends.cpu.fusion import (
     in_a_branch,
     in_one_loop,
@@ -294,6 +295,7 @@ CPU = Backend(
     branches_on_data=True,
     after_sum=out_of_library_kernel,
     power_short_cut=UnscaledPowers,
+    flags=CpuFlagLoops,
 )
 EXPORTED_CPU = dataclasses.replace(
     CPU,

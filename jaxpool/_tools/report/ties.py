@@ -10,7 +10,7 @@ from jaxpool._hosts import jaxprs
 from jaxpool._primitive.operation import operation_of
 from jaxpool._rules.max import window_ties
 from jaxpool._sites.search import Found
-from jaxpool._tools.swap import foreign_window
+from jaxpool._tools.swap.swap import foreign_window
 from jaxpool._windows.window import Window
 
 

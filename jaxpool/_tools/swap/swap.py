@@ -1,5 +1,6 @@
-"""Giving another library's pools jaxpool's rules."""
+"""Giving another library's pools, and the activations around them, jaxpool's rules."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -10,15 +11,18 @@ from jaxpool._arguments.callables import check_callable
 from jaxpool._arguments.checks import Ties
 from jaxpool._arguments.mode import is_plain
 from jaxpool._hosts import jaxprs
+from jaxpool._hosts.jaxprs import Equation
 from jaxpool._pools.average import avg_pool
 from jaxpool._pools.extrema import max_pool, min_pool
-from jaxpool._pools.marks import marked
-from jaxpool._sites.choosing import SelectSite, check_reach, nothing_chosen
+from jaxpool._pools.marks import marked, marking
+from jaxpool._rules.activations import KINDS
+from jaxpool._sites.choosing import SelectSite, check_reach, nothing_chosen, obstacle
 from jaxpool._sites.in_place import Edit, Run, run_edited
 from jaxpool._sites.kinds import ACTIVATIONS, parse_kinds
 from jaxpool._sites.search import Found
 from jaxpool._sites.wrapping import wrapped
 from jaxpool._stored import stored
+from jaxpool._tools.swap.activations import MAX_POOLS, Lightener
 from jaxpool._windows.window import Window
 
 
@@ -28,6 +32,7 @@ def swap_pools(
     ties: Ties = "first",
     select: SelectSite | None = None,
     allow_empty: bool = False,
+    activations: bool = True,
 ) -> Any:
     """`fn`, with jaxpool's rules for every maximum, minimum and sum by `lax.reduce_window`.
 
@@ -41,6 +46,11 @@ def swap_pools(
         select: `select(site)` chooses among the pools, each a `Site`. The default is all.
         allow_empty: Whether a call in which no pool is selected runs as it is, or raises
             `ValueError`.
+        activations: Whether `relu`, `relu6`, `hard_tanh`, and `leaky_relu` with a concrete slope
+            keep a bit per element for the backward pass, in place of their input. A `relu` or
+            `relu6` in front of a selected max pool is then applied behind it. Their values and
+            derivatives stay JAX's own. One that would gain nothing, as after a batch
+            normalisation, is left alone.
 
     Returns:
         The kind of thing that `fn` is, called as `fn` is: a function, or a model of a subclass
@@ -55,7 +65,8 @@ def swap_pools(
     """
     check_callable(fn=fn, **({} if select is None else {"select": select}))
     allow_empty = checks.flag("allow_empty", allow_empty)
-    return wrapped(fn, Swapper(checks.tie_rule(ties), select, allow_empty, parse_kinds(None)))
+    rule, activations = checks.tie_rule(ties), checks.flag("activations", activations)
+    return wrapped(fn, Swapper(rule, select, allow_empty, parse_kinds(None), activations))
 
 
 def foreign_window(found: Found) -> dict[str, Any] | None:
@@ -80,12 +91,15 @@ class Swapper:
     allow_empty: bool
     # The kinds among which sites are numbered for `select`. A pickle keeps them.
     kinds: frozenset[str]
+    activations: bool
 
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_plain():
             return fn(*args, **kwargs)
-        swap = _Swap(self.ties, self.select)
-        result, sites = run_edited(swap, self.kinds, fn, args, kwargs)
+        # A tool around this one that lists or hooks sites must see the activations as written.
+        swap = _Swap(self.ties, self.select, self.activations and not marking.value)
+        with contextlib.closing(swap.lightener):
+            result, sites = run_edited(swap, self.kinds, fn, args, kwargs)
         if swap.has_selected or self.allow_empty:
             return result
         if pools := [site for site in sites if site.kind not in ACTIVATIONS]:
@@ -97,27 +111,47 @@ class Swapper:
 
 
 class _Swap(Edit):
-    def __init__(self, ties: Any, select: SelectSite | None) -> None:
-        self.key, self.has_selected = ("swap", ties), False
-        self._ties, self._select = ties, select
+    def __init__(self, ties: Any, select: SelectSite | None, activations: bool) -> None:
+        self.key, self.has_selected = ("swap", ties, activations), False
+        self._ties, self._select, self._activations = ties, select, activations
         self._windows: dict[int, dict[str, Any]] = {}
+        self.lightener = Lightener()
 
     def choose(self, found: Found) -> bool:
-        if found.site.kind in ACTIVATIONS or not (self._select is None or self._select(found.site)):
+        kind = found.site.kind
+        # Nobody asked for this site by name, so one that is out of reach is no error.
+        may_lighten = self._activations and not obstacle(found, barred=["while"])
+        if kind in ACTIVATIONS:
+            return may_lighten and kind in KINDS
+        if not (self._select is None or self._select(found.site)):
             return False
         self.has_selected = True
         if (window := foreign_window(found)) is None:
-            return False
+            return may_lighten and found.site.is_jaxpool and kind in MAX_POOLS
         check_reach("select", found)
         self._windows[found.site.index] = window
         return True
 
     def apply(self, found: Found, operands: list[Any], run: Run) -> list[Any]:
+        if found.site.kind in KINDS:
+            return self.lightener.activate(found, operands, run)
+
+        def pool(x: Any) -> Any:
+            return run([*operands[:-1], x])[0] if found.site.is_jaxpool else self._ours(found, x)
+
+        x = operands[found.operand]
+        return [self.lightener.max_pool(pool, x) if found.site.kind in MAX_POOLS else pool(x)]
+
+    def notice(self, eqn: Equation, operands: list[Any], results: list[Any]) -> None:
+        if self._activations:
+            self.lightener.notice(eqn, operands, results)
+
+    def _ours(self, found: Found, x: Any) -> Any:
+        """jaxpool's pool in place of another library's."""
         pools: dict[str, Callable[..., Any]] = {
             "max_pool": functools.partial(max_pool, ties=self._ties),
             "min_pool": functools.partial(min_pool, ties=self._ties),
             "sum_pool": functools.partial(avg_pool, divisor_override=1),
         }
         pool = functools.partial(pools[found.site.kind], **self._windows[found.site.index])
-        y = marked(found.site.kind, pool, operands[0])
-        return [dtypes.weak_like(y, found.output_type())]
+        return dtypes.weak_like(marked(found.site.kind, pool, x), found.output_type())

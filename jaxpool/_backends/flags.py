@@ -1,0 +1,54 @@
+"""A flag per element, kept as the bits of a byte per window."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpool._windows.slicing import cut, pad
+from jaxpool._windows.window import Window
+
+Elementwise = Callable[[Array], Array]
+
+
+class FlagLoops:
+    """For windows of at most eight taps that tile the array. The last may hang over its end."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self._slides = sorted(window.slides, key=lambda slide: slide.axis)
+        # Where the taps lie, once each pooled axis is split into its windows and their taps.
+        self.tap_axes = [slide.axis + i + 1 for i, slide in enumerate(self._slides)]
+
+    def apply_and_flag(self, fn: Elementwise, test: Elementwise, x: Array) -> list[Array]:
+        """`fn(x)`, and the bits of `test(x)`."""
+        # For memory: XLA would otherwise find the bits in the backward pass, and keep `x` for that.
+        return lax.optimization_barrier([fn(x), self.pack(test, self.split(x))])
+
+    def split(self, x: Array) -> Array:
+        """`x`, with each pooled axis as two: its windows, and their taps."""
+        x = pad(x, {s.axis: (0, s.count * s.size - s.length) for s in self._slides}, 0)
+        shape = list(x.shape)
+        for slide, tap_axis in zip(self._slides, self.tap_axes, strict=True):
+            shape[tap_axis - 1 : tap_axis] = slide.count, slide.size
+        return x.reshape(shape)
+
+    def pack(self, test: Elementwise, split: Array) -> Array:
+        """Bit `j` of a window's byte is set if its tap `j` passes `test`."""
+        terms = jnp.where(test(split), self._bit_of_each_tap(split.ndim), np.uint8(0))
+        return lax.reduce(terms, np.uint8(0), lax.bitwise_or, self.tap_axes)
+
+    def unpack(self, bits: Array) -> Array:
+        """The flag of each element."""
+        sizes = {slide.axis: slide.size for slide in self._slides}
+        shape = [n * sizes.get(axis, 1) for axis, n in enumerate(bits.shape)]
+        bits = jnp.expand_dims(bits, self.tap_axes)
+        flags = (bits & self._bit_of_each_tap(bits.ndim) != 0).reshape(shape)
+        return cut(flags, {slide.axis: range(slide.length) for slide in self._slides})
+
+    def _bit_of_each_tap(self, ndim: int) -> Array:
+        sizes = dict(zip(self.tap_axes, (slide.size for slide in self._slides), strict=True))
+        shape = [sizes.get(axis, 1) for axis in range(ndim)]
+        return (np.uint8(1) << lax.iota(np.uint8, math.prod(shape))).reshape(shape)
