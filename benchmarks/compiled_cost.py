@@ -72,12 +72,15 @@ def compile_both(target: str, fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def compile_for(target: str, fn: Callable[..., Any], args: Any, options: Any = None) -> Any:
-    sharding = jax.sharding.SingleDeviceSharding(device(target))
+    sharding = jax.sharding.make_single_device_sharding(device(target))
     placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
     return jax.jit(fn, keep_unused=True).lower(*placed).compile(options)
 
 
 def cost(target: str, fn: Callable[..., Any], *args: Any) -> Cost:
-    compiled = compile_both(target, fn, *args)
+    return cost_of(compile_both(target, fn, *args))
+
+
+def cost_of(compiled: Any) -> Cost:
     moved = sum(bytes_per_kernel(compiled.as_text()))
     return Cost(moved, compiled.memory_analysis().temp_size_in_bytes)

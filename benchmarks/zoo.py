@@ -1,4 +1,4 @@
-"""Networks as people write them in Flax, with Flax's pools. Each gives ten logits per example."""
+"""Networks as people write them in Flax, with Flax's pools. Each gives logits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -56,13 +56,19 @@ VGG16 = VGG(((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)), (4096, 4096))
 class Impala(linen.Module):
     """The deep encoder of Espeholt and others, "IMPALA": few channels, and three 3x3 max pools."""
 
+    # Without its dense layers, the logits are the means of its features.
+    has_head: bool = True
+
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for features in (16, 32, 32):
             x = linen.max_pool(conv(x, features), (3, 3), (2, 2), "SAME")
             for _ in range(2):
                 x += conv(linen.relu(conv(linen.relu(x), features)), features)
-        return dense(linen.relu(dense(linen.relu(x).reshape(len(x), -1), 256)), 10)
+        x = linen.relu(x)
+        if not self.has_head:
+            return x.mean((1, 2))
+        return dense(linen.relu(dense(x.reshape(len(x), -1), 256)), 10)
 
 
 class UNet(linen.Module):
@@ -73,7 +79,7 @@ class UNet(linen.Module):
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         def block(x: jax.Array, features: int) -> jax.Array:
-            return linen.relu(conv(linen.relu(conv(x, features)), features))
+            return plain_block(plain_block(x, features), features)
 
         skips = []
         for features in self.widths:
@@ -120,28 +126,43 @@ class ResNet18(linen.Module):
         return logits(x)
 
 
-class NormalisedAverages(linen.Module):
-    """Batch normalisation before each ReLU, and average pools."""
+class Stack(linen.Module):
+    """Three stages of `depth` blocks, each `block(x, features)`, with a pool after each stage."""
+
+    block: Callable[[jax.Array, int], jax.Array]
+    pool: Callable[..., jax.Array] = linen.avg_pool
+    depth: int = 2
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for features in (32, 64, 128):
-            for _ in range(2):
-                x = linen.relu(batch_norm(conv(x, features, use_bias=False)))
-            x = halved(x, linen.avg_pool)
+            for _ in range(self.depth):
+                x = self.block(x, features)
+            x = halved(x, self.pool)
         return logits(x)
 
 
-class NormalisedAfterRelu(linen.Module):
-    """Each ReLU's output is kept anyway, by the batch normalisation behind it."""
+def plain_block(x: jax.Array, features: int) -> jax.Array:
+    return linen.relu(conv(x, features))
 
-    @linen.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for features in (32, 64, 128):
-            for _ in range(2):
-                x = batch_norm(linen.relu(conv(x, features)))
-            x = halved(x, linen.avg_pool)
-        return logits(x)
+
+def normalised_block(x: jax.Array, features: int) -> jax.Array:
+    return linen.relu(batch_norm(conv(x, features, use_bias=False)))
+
+
+def normalised_after_relu(x: jax.Array, features: int) -> jax.Array:
+    return batch_norm(plain_block(x, features))
+
+
+def block_with_dropout(x: jax.Array, features: int) -> jax.Array:
+    return linen.Dropout(0.2, deterministic=False)(plain_block(x, features))
+
+
+def inverted_bottleneck(x: jax.Array, features: int) -> jax.Array:
+    """As in MobileNetV2, but with no normalisation."""
+    x = linen.relu6(conv(x, 4 * features, 1))
+    x = linen.relu6(conv(x, 4 * features, feature_group_count=4 * features))
+    return conv(x, features, 1)
 
 
 class PoolFormer(linen.Module):

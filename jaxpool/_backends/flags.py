@@ -25,7 +25,9 @@ class FlagLoops:
     def apply_and_flag(self, fn: Elementwise, test: Elementwise, x: Array) -> list[Array]:
         """`fn(x)`, and the bits of `test(x)`."""
         # For memory: XLA would otherwise find the bits in the backward pass, and keep `x` for that.
-        return lax.optimization_barrier([fn(x), self.pack(test, self.split(x))])
+        # `fn` stays outside, so that it can fuse into its reader, such as an average.
+        x, bits = lax.optimization_barrier((x, self.pack(test, self.split(x))))
+        return [fn(x), bits]
 
     def split(self, x: Array) -> Array:
         """`x`, with each pooled axis as two: its windows, and their taps."""
