@@ -34,7 +34,7 @@ from jaxpool._sites.search import Site
 from jaxpool._tools.find import find_sites
 from jaxpool._tools.gradcheck.check import check_gradient
 from jaxpool._tools.hook import backward_hook
-from jaxpool._tools.plain import as_plain_jax
+from jaxpool._tools.plain.wrapper import as_plain_jax
 from jaxpool._tools.ports.compare import Comparison, compare_with_torch
 from jaxpool._tools.report.report import GradientReport, gradient_report
 from jaxpool._tools.rewrite import rewrite_gradients

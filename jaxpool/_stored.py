@@ -14,7 +14,7 @@ Stored = TypeVar("Stored")
 
 # What pickles call `jaxpool._stored.<name>`, and the module where that is defined today.
 _HOMES = {
-    "call_plainly": "_tools.plain",
+    "call_plainly": "_tools.plain.wrapper",
     "equinox_twin_class": "_hosts.equinox",
     "Finding": "_tools.report.findings",
     "FirstDifference": "_tools.ports.matching",

@@ -174,8 +174,8 @@ def named_axes(
         if not may_be_symbolic and not isinstance(shape[axis], int):
             raise TypeError(
                 f"axes {axes!r} pools the symbolic length {shape[axis]} of shape {shape}. Fix "
-                "that length; only max_pool, min_pool, avg_pool and the global and segment pools "
-                "take one."
+                "that length; only max_pool, min_pool, avg_pool, an adaptive pool to a size of 1, "
+                "and the global and segment pools take one."
             )
         if shape[axis] == 0:
             raise ValueError(

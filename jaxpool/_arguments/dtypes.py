@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend.core.primitives import convert_element_type_p
 from jax.typing import DTypeLike
 
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 
 
 def is_float(dtype: DTypeLike) -> bool:
@@ -49,13 +49,14 @@ def widened(x: Array) -> Array:
     return x.astype(sum_dtype(x.dtype))
 
 
+@replaceable
 def rounded(x: Array) -> Array:
     """`x`, for a reader that must see the values that are stored.
 
     For correctness: XLA drops a cast to a narrow float if a cast back up follows. A kernel that
     computes `x` then sees more digits than one that loads it.
     """
-    if not is_float(x.dtype) or x.dtype.itemsize >= 4 or is_plain():
+    if not is_float(x.dtype) or x.dtype.itemsize >= 4:
         return x
     if x.dtype.itemsize == 1:
         # These may be computed as a wider float, where the other way would cut their range.
@@ -99,22 +100,17 @@ def float_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
 
 
+@replaceable
 def power_of_two_below(x: Array) -> Array:
-    """The largest that is no more than `x`, among those that are normal and have a reciprocal.
-
-    Without bit casts it is just a scale in that range, by which a product rounds.
-    """
+    """The largest that is no more than `x`, among those that are normal and have a reciprocal."""
     info = jnp.finfo(x.dtype)
-    if is_plain():
-        return jnp.clip(lax.stop_gradient(x), info.tiny, 1 / info.tiny)
     exponent = jnp.clip(float_bits(x) >> info.nmant, 1, 2 * info.maxexp - 3)
     return lax.bitcast_convert_type(exponent << info.nmant, x.dtype)
 
 
+@replaceable
 def exact_reciprocal(power_of_two: Array) -> Array:
     """By negating the exponent: unlike a division, XLA fuses this into its readers."""
-    if is_plain():
-        return 1 / power_of_two
     info = jnp.finfo(power_of_two.dtype)
     twice_the_bias = (2 * (info.maxexp - 1)) << info.nmant
     return lax.bitcast_convert_type(twice_the_bias - float_bits(power_of_two), power_of_two.dtype)

@@ -6,21 +6,21 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 
 
+@replaceable
 def not_folded(array: Array) -> Array:
     """`array`, hidden from XLA's constant folder, which can take minutes.
 
     JAX 0.10.2 and 0.12.1 both pool a constant array while they compile.
     """
-    return array if is_plain() else lax.optimization_barrier(array)
+    return lax.optimization_barrier(array)
 
 
+@replaceable
 def between_barriers(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, fused with neither what makes its arguments nor what reads its results."""
-    if is_plain():
-        return fn(*args)
     return lax.optimization_barrier(fn(*lax.optimization_barrier(args)))
 
 

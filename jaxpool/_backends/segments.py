@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 from jaxpool._backends import keys
 from jaxpool._backends.barriers import not_folded
 from jaxpool._windows.geometry import ceil_div
@@ -42,44 +42,50 @@ class Segments:
         ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
         self.axis, self.count = axis, count
         # An id past the end becomes `count`, and a negative one, which JAX would wrap, `count + 1`.
-        self._ids = jnp.where(ids < 0, count + 1, jnp.minimum(ids, count)).astype(np.int32)
+        self.ids = jnp.where(ids < 0, count + 1, jnp.minimum(ids, count)).astype(np.int32)
 
     @property
     def is_kept(self) -> Array:
         """Which elements are in a segment."""
-        return self._ids < self.count
+        return self.ids < self.count
 
     def positions(self) -> Array:
         """Each element's place along the axis."""
-        return along(self.axis, self._ids.ndim, lax.iota(np.int32, self._ids.shape[self.axis]))
+        return along(self.axis, self.ids.ndim, lax.iota(np.int32, self.ids.shape[self.axis]))
 
+    @replaceable
     def spread(self, y: Array) -> Array:
         """Each element's entry of `y`, which has one per segment; 0 if it is in none."""
-        take = self._for_each_row(lambda y, ids: y.at[ids].get(mode="clip"), y, self._ids)
+        take = self._for_each_row(lambda y, ids: y.at[ids].get(mode="clip"), y, self.ids)
         return jnp.where(self.is_kept, take, np.zeros((), y.dtype))
 
     def maximum(self, x: Array, *, scatter_keeps_nan: bool = False) -> Array:
         """Each segment's maximum. A NaN wins. An empty one has the lowest value of the dtype."""
         if dtypes.is_float(x.dtype) and not scatter_keeps_nan:
-            if is_plain():
-                y = self.maximum(x, scatter_keeps_nan=True)
-                return jnp.where(self.sizes(jnp.isnan(x)) > 0, np.nan, y)
-            # For correctness: a maximum of floats drops NaN when it crosses devices (JAX 0.10.2 and
-            # 0.12.1). As an integer, NaN survives that, and a GPU's atomic operations too.
-            lowest = keys.to_keys(jnp.array(-np.inf, x.dtype), largest=True)
-            best = jnp.maximum(self.maximum(keys.to_keys(x, largest=True)), lowest)
-            return keys.from_keys(best, x.dtype, largest=True)
+            return self.maximum_with_nan(x)
+        return self.scatter_max(x)
 
+    @replaceable
+    def maximum_with_nan(self, x: Array) -> Array:
+        # For correctness: a maximum of floats drops NaN when it crosses devices (JAX 0.10.2 and
+        # 0.12.1). As an integer, NaN survives that, and a GPU's atomic operations too.
+        lowest = keys.to_keys(jnp.array(-np.inf, x.dtype), largest=True)
+        best = jnp.maximum(self.scatter_max(keys.to_keys(x, largest=True)), lowest)
+        return keys.from_keys(best, x.dtype, largest=True)
+
+    @replaceable
+    def scatter_max(self, x: Array) -> Array:
         def scatter(x: Array, ids: Array) -> Array:
             lowest = dtypes.bound(x.dtype, upper=False)
             start = jnp.full_like(x, lowest, shape=(self.count, *x.shape[1:]))
             return start.at[ids].max(x, mode="drop", wrap_negative_indices=False)
 
-        return self._for_each_row(scatter, x, self._ids)
+        return self._for_each_row(scatter, x, self.ids)
 
+    @replaceable
     def sum(self, x: Array, flags: Array | None, *, may_branch: bool) -> Array:
         """Each segment's sum of the floats `x`, which are 0 wherever `flags` are False."""
-        length, run = self._ids.shape[self.axis], _LONGEST_SUM
+        length, run = self.ids.shape[self.axis], _LONGEST_SUM
         if isinstance(length, int):
             run = max(run, math.isqrt(length))
             if length <= run or _LEAST_ELEMENTS_PER_SUM * self.count <= run:
@@ -87,7 +93,7 @@ class Segments:
 
         def by_size(x: Array) -> Array:
             step = functools.partial(_sum_by_size, self.count, run)
-            return self._for_each_row(step, x, self._ids)
+            return self._for_each_row(step, x, self.ids)
 
         if not may_branch:
             return by_size(x)
@@ -97,7 +103,7 @@ class Segments:
 
     def _sum_by_position(self, x: Array, run: int, parts: int) -> Array:
         """Every segment has `parts` partial sums, one for each `run` of positions."""
-        places = self._ids
+        places = self.ids
         if parts > 1:
             places += self.positions() // run * self.count
             places = jnp.where(self.is_kept, places, parts * self.count)
@@ -120,20 +126,20 @@ class Segments:
 
     def _tally(self, flags: Array | None) -> Array:
         """The sizes, and after them the number of ids that are past the end."""
-
-        scatter = functools.partial(_scatter_sum, count=self.count + 1)
         if flags is None:
-            return self._for_each_row(scatter, jnp.ones_like(self._ids), self._ids)
-        ones = (flags | (self._ids == self.count)).astype(np.int32)
-        return self._for_each_row(scatter, ones, self._ids)
+            return self.count_by_id(jnp.ones_like(self.ids))
+        return self.count_by_id((flags | (self.ids == self.count)).astype(np.int32))
+
+    @replaceable
+    def count_by_id(self, ones: Array) -> Array:
+        """The sum of the integers `ones` in each segment, and then at the ids past the end."""
+        scatter = functools.partial(_scatter_sum, count=self.count + 1)
+        return self._for_each_row(scatter, ones, self.ids)
 
     def _for_each_row(self, step: Callable[..., Array], x: Array, ids: Array) -> Array:
         """`step(x, ids)` along a first axis, with a vector of ids, for each index before `axis`."""
         rows = [axis for axis in range(self.axis) if ids.shape[axis] != 1]
         ids = ids.squeeze([a for a in range(ids.ndim) if a not in (*rows, self.axis)])
-        if is_plain() and not rows:
-            # jax2onnx 0.17 gets a batched scatter wrong.
-            return jnp.moveaxis(step(jnp.moveaxis(x, self.axis, 0), ids), 0, self.axis)
         for axis in reversed(range(self.axis)):
             step = jax.vmap(step, (0, 0 if axis in rows else None))
         return _placed_by_the_compiler(step, x, ids, self.axis)
@@ -150,13 +156,11 @@ def _sum_by_size(count: int, run: int, x: Array, ids: Array) -> Array:
     """Each of `count` segments has a partial sum for every `run` of its elements, rounded up."""
     parts = lax.div(_scatter_sum(jnp.ones_like(ids), ids, count) + (run - 1), np.int32(run))
     ends, length = jnp.cumsum(parts), x.shape[0]
-    # jax2onnx 0.17 cannot make an array whose length is computed from a symbolic one.
-    most = length if is_plain() and not isinstance(length, int) else count + length // run
+    most = count + length // run
     # By a hash of the position, so that ids which repeat with some period still use every part.
     hashes = (lax.iota(np.uint32, length) * _GOLDEN_RATIO >> 8).astype(np.int32)
     own_end, own_parts = (table.at[ids].get(mode="clip") for table in (ends, jnp.maximum(parts, 1)))
-    # jax2onnx 0.17 cannot take a remainder over a symbolic length.
-    part = hashes - lax.div(hashes, own_parts) * own_parts
+    part = lax.rem(hashes, own_parts)
     places = jnp.where(ids < count, own_end - 1 - part, most)
     owners = jnp.cumsum(_scatter_sum(jnp.ones_like(ends), ends, most))
     return _scatter_sum(_scatter_sum(x, places, most), owners, count)

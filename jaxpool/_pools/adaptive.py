@@ -34,7 +34,7 @@ def adaptive_avg_pool(
         Array([1.5, 3. , 4.5], dtype=float32)
     """
     x = checks.numeric_array("x", x)
-    return pool_mean(Window.adaptive(x.shape, output_shape, axes), x, None)
+    return pool_mean(Window.adaptive(x.shape, output_shape, axes, may_be_symbolic=True), x, None)
 
 
 @site
@@ -54,7 +54,8 @@ def adaptive_max_pool(
         Array([2, 4, 5], dtype=int32)
     """
     x = checks.real_array("x", x)
-    return pool_extrema(Window.adaptive(x.shape, output_shape, axes), x, None, ties).values
+    window = Window.adaptive(x.shape, output_shape, axes, may_be_symbolic=True)
+    return pool_extrema(window, x, None, ties).values
 
 
 @site

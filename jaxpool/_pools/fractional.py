@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.checks import Ints, OutputShape, Ties
+from jaxpool._arguments.mode import replaceable
 from jaxpool._pools.extrema import pool_extrema
 from jaxpool._pools.marks import site
 from jaxpool._rules.indexed import take_along
@@ -32,6 +33,7 @@ def fractional_windows(
     return window, counts
 
 
+@replaceable
 def draw_samples(key: Array, shape: tuple[int, ...], window: Window) -> Array:
     """A number in [0, 1) for each pooled axis of each plane."""
     planes = [n for axis, n in enumerate(shape) if axis not in window.axes]

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.checks import Ints, Padding
+from jaxpool._pools.marks import as_one_pool
 from jaxpool._pools.sliding import parse_sliding
 from jaxpool._rules.max import window_any
 from jaxpool._windows.borders import PadMode
@@ -39,5 +40,9 @@ def pool_mask(
     mask = checks.as_array("mask", mask)
     checks.checked_mask(mask, mask.shape)
     geometry = (window_shape, strides, padding, dilation, ceil_mode)
-    parsed = parse_sliding(mask, *geometry, None, axes, pad_mode, may_be_symbolic=True)
-    return _any(parsed.window, parsed.x)
+
+    def pooled() -> Array:
+        parsed = parse_sliding(mask, *geometry, None, axes, pad_mode, may_be_symbolic=True)
+        return _any(parsed.window, parsed.x)
+
+    return as_one_pool("pool_mask", pooled)

@@ -20,12 +20,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxpool._arguments.dtypes import allowing_types
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import in_mode, replaceable
 from jaxpool._backends.barriers import not_folded
 from jaxpool._backends.cpu.loops import CPU, EXPORTED_CPU, SAFE_ON_CPU, SHARDED_CPU
 from jaxpool._backends.gpu import GPU, SHARDED_GPU
 from jaxpool._backends.interface import Backend
-from jaxpool._backends.ordinary import ORDINARY
 from jaxpool._backends.tpu import TPU
 from jaxpool._primitive.placement import placed_alike, placed_as
 from jaxpool._windows.window import Window
@@ -38,6 +37,12 @@ def backend_for(platform: str | None, devices: int | None) -> Backend:
     if platform == "cpu":
         return EXPORTED_CPU if devices is None else CPU if devices == 1 else SHARDED_CPU
     return TPU if platform == "tpu" else GPU if devices == 1 else SHARDED_GPU
+
+
+@replaceable
+def inline_backend() -> Backend | None:
+    """The back end whose loops are traced in place of the primitives. Usually there is none."""
+    return None
 
 
 def _devices_sharing(module: Any) -> int | None:
@@ -123,8 +128,8 @@ class Operation:
     def __call__(self, window: Window, *operands: Any, **options: Any) -> list[Array]:
         arrays, structure = jax.tree.flatten(operands)
         call = _Call(window, tuple(sorted(options.items())), structure)
-        if is_plain():
-            return self._run(ORDINARY, *placed_alike(*arrays), call=call)
+        if backend := inline_backend():
+            return self._run(backend, *placed_alike(*arrays), call=call)
         return self.primitive.bind(*placed_alike(*arrays), call=call)
 
     def define_tangents(self, tangents: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,7 +172,7 @@ class Operation:
         if any(any(aval.sharding.spec) for aval in context.avals_in):
             backend = dataclasses.replace(backend, flattens=False, gathers_quickly=False)
         run = functools.partial(self._run, backend)
-        with allowing_types(context.avals_in):
+        with allowing_types(context.avals_in), in_mode(None):
             return mlir.lower_fun(run, multiple_results=True)(context, *values, call=call)
 
     def _run(self, backend: Backend, *arrays: Array, call: _Call) -> list[Array]:
@@ -176,7 +181,7 @@ class Operation:
         return list(self._step(backend, call.window, *operands, **dict(call.options)))
 
     def _result_types(self, *types: Any, call: _Call) -> list[Any]:
-        with allowing_types(types):
+        with allowing_types(types), in_mode(None):
             traced = jax.make_jaxpr(functools.partial(self._portable, call=call))(*types)
         return [aval.strip_weak_type() for aval in traced.out_avals]
 

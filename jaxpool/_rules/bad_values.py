@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.barriers import not_folded
 
 
@@ -37,6 +38,7 @@ def usable_exponent(p: Array, is_bad: Array) -> Array:
     return jnp.where(is_bad, 1.0, p * nan_factor(is_bad, p.dtype))
 
 
+@replaceable
 def shown_to_checkify(integers: Array, index: Array, size: int) -> Array:
     """`integers`, unchanged. `checkify.index_checks` reports `index` unless it is in `range(size)`.
 

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.mode import is_plain
 from jaxpool._backends.barriers import not_folded
 from jaxpool._rules.blur import window_blur
 from jaxpool._rules.padding import pad_axis
@@ -47,11 +46,7 @@ def indices_of_sources(window: Window, mode: str, indices: Array) -> Array:
         length = slide.low + slide.length + slide.high
         rows = lax.div(rest, np.uint32(length))
         rest, places = rows, (rest - rows * np.uint32(length)).astype(np.int32)
-        if is_plain():
-            # jax2onnx 0.17 cannot take a remainder over a batch of any length.
-            sources = borders.sources(slide, jnp.arange(length, dtype=np.int32), mode)[places]
-        else:
-            sources = borders.sources(slide, places, mode)
+        sources = borders.sources(slide, places, mode)
         result += sources * np.uint32(step).astype(np.int32)
         step *= slide.length
     return jnp.where(indices < 0, indices, result)

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments.dtypes import exact_reciprocal, float_bits, power_of_two_below
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 
 
 class Kernel(Protocol):
@@ -156,7 +156,7 @@ def _bounded_exp(x: Array) -> Array:
 
 def _ratio_power(magnitude: Array, scale: Array, exponent: Array) -> Array:
     """`(magnitude / scale) ** exponent`, even where the ratio underflows; 0 at 0."""
-    log_ratio = _log_ratio(magnitude, scale)
+    log_ratio = log_of_ratio(magnitude, scale)
     # A large exponent magnifies any rounding, so a tie with the peak must give exactly 1.
     log_ratio -= lax.stop_gradient(jnp.where(magnitude == scale, log_ratio, 0.0))
     is_dropped = (magnitude == 0) | (magnitude * 0.5 > scale)
@@ -165,18 +165,9 @@ def _ratio_power(magnitude: Array, scale: Array, exponent: Array) -> Array:
     )
 
 
-def _log_ratio(magnitude: Array, scale: Array) -> Array:
+@replaceable
+def log_of_ratio(magnitude: Array, scale: Array) -> Array:
     """It is finite if either is 0."""
-    if is_plain():
-        unit = power_of_two_below(scale)
-        ratios = (x * exact_reciprocal(unit) for x in (magnitude, scale))
-        # The ratio may underflow, which matters to a small exponent.
-        top, bottom = (
-            lax.log(jnp.where(ratio > 0, ratio, jnp.where(x > 0, x, 1.0)))
-            - jnp.where(ratio > 0, 0.0, lax.log(unit))
-            for x, ratio in zip((magnitude, scale), ratios, strict=True)
-        )
-        return top - bottom
     (twos, log), (scales_twos, scales_log) = _split_log(magnitude), _split_log(scale)
     return (twos - scales_twos) * math.log(2) + (log - scales_log)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.interface import Backend
 from jaxpool._primitive.operation import LinearOperation
 from jaxpool._rules.bad_values import range_shown_to_checkify, spoiled
@@ -23,11 +24,13 @@ from jaxpool._windows.window import Window
 _Move = Callable[[Array, Array, Array], Array]
 
 
+@replaceable
 def take_along(x: Array, places: Array, axis: int) -> Array:
     """`jnp.take_along_axis`, for places that are in bounds."""
     return _take(Window.global_(x.shape, axis), x, places)[0]
 
 
+@replaceable
 def unpool(y: Array, indices: Array, axes: tuple[int, ...], lengths: tuple[int, ...]) -> Array:
     """Zeros of `lengths` along `axes`, with each value of `y` at its row-major index.
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.interface import Backend
 from jaxpool._primitive.operation import LinearOperation
 from jaxpool._windows.window import Window
@@ -25,12 +26,17 @@ def _isolated_sum(backend: Backend, window: Window, total: Array) -> list[Array]
     return [backend.after_sum(total)]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@replaceable
 def with_isolated_gradient(window: Window, x: Array) -> Array:
     """`x` itself, about to be broadcast and multiplied, so that its gradient is a sum."""
+    return _identity(window, x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _identity(window: Window, x: Array) -> Array:
     return x
 
 
-@with_isolated_gradient.defjvp
+@_identity.defjvp
 def _isolated_tangent(window: Window, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return with_isolated_gradient(window, *primals), isolated_sum(window, *tangents)
+    return _identity(window, *primals), isolated_sum(window, *tangents)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxpool._arguments import dtypes
+from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.barriers import not_folded
 from jaxpool._backends.interface import SUM, Backend
 from jaxpool._primitive.operation import LinearOperation, Operation
@@ -18,6 +19,7 @@ from jaxpool._windows.slicing import along
 from jaxpool._windows.window import Window
 
 
+@replaceable
 def window_mean(
     window: Window,
     x: Array,

@@ -16,15 +16,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 from jaxpool._backends import bits as winner_bits
 from jaxpool._backends.interface import Backend, extreme
 from jaxpool._backends.keys import from_keys, to_keys
 from jaxpool._backends.ranks import LongWindows, WindowPart, in_order
 from jaxpool._primitive.operation import LinearOperation, Operation
-from jaxpool._rules.patches import window_patches
 from jaxpool._windows.geometry import Slide, is_surely_at_least
-from jaxpool._windows.slicing import along
 from jaxpool._windows.stencils import Grid
 from jaxpool._windows.window import Window
 
@@ -40,34 +38,20 @@ def window_median(window: Window, x: Array, mask: Array | None, ties: str) -> Ar
             f"window_shape gives windows of {size:,} elements, and a median takes fewer than "
             "2**31. Use a smaller window."
         )
-    x = x.astype(dtypes.mean_dtype(x.dtype))
-    if is_plain():
-        return _plain_median(window, x, mask)
+    return median_of_floats(window, x.astype(dtypes.mean_dtype(x.dtype)), mask, ties)
+
+
+@replaceable
+def median_of_floats(window: Window, x: Array, mask: Array | None, ties: str) -> Array:
     channels = x.shape[max(window.axes) + 1 :]
     if channels and is_surely_at_least(_FEWEST_CHANNELS - 1 - math.prod(channels), 0):
         # Every tap is read many times, and a row fills a vector where a few channels do not.
         x, mask = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), (x, mask))
-        return jnp.moveaxis(window_median(window.shifted(), x, mask, ties), 0, -1)
+        return jnp.moveaxis(median_of_floats(window.shifted(), x, mask, ties), 0, -1)
     return _median(window, x, mask, ties=ties)[0]
 
 
-def _plain_median(window: Window, x: Array, mask: Array | None) -> Array:
-    """Keys take a bit cast, so this lays every window out and sorts it."""
-    values, valid = window_patches(window, dtypes.widened(x), mask)
-    is_nan, count = jnp.isnan(values), valid.astype(np.int32).sum(-1, keepdims=True)
-    ordered = jnp.sort(jnp.where(valid & ~is_nan, values, np.inf))
-    ranks = np.arange(values.shape[-1], dtype=np.int32)
-    # The two middle ranks have as many taps on either side, or one more above, or one more below.
-    surplus = count - 1 - 2 * along(x.ndim, x.ndim + 1, ranks)
-    middles = (
-        jnp.where(((surplus == 0) | (surplus == more)) & (count > 0), ordered, 0.0)
-        for more in (1, -1)
-    )
-    y = _midpoint(*(middle.sum(-1) for middle in middles))
-    return jnp.where(is_nan.any(-1), np.nan, y).astype(x.dtype)
-
-
-def _midpoint(low: Array, high: Array) -> Array:
+def midpoint(low: Array, high: Array) -> Array:
     # Halving first would lose the smallest floats, and adding first the largest.
     is_large = jnp.maximum(jnp.abs(low), jnp.abs(high)) > 1
     before, after = (jnp.where(half, 0.5, jnp.ones_like(low)) for half in (is_large, ~is_large))
@@ -105,7 +89,7 @@ def _median(
     is_full = mask is None and not grid.is_padded
     search = _sorted_middles if grid.size <= _MOST_TAPS_SORTED else _counted_middles
     middles, saved = search(backend, grid, x, mask, ties, is_full)
-    y = functools.reduce(_midpoint, (_value(key, x.dtype) for key in middles))
+    y = functools.reduce(midpoint, (_value(key, x.dtype) for key in middles))
     return [y.astype(x.dtype), *saved]
 
 

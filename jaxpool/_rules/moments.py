@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxpool._arguments import dtypes
 from jaxpool._arguments.dtypes import exact_reciprocal, power_of_two_below
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.barriers import not_folded
 from jaxpool._backends.interface import Backend, extreme
 from jaxpool._primitive.operation import Operation
@@ -69,14 +69,24 @@ def _pooled(
             weights = mask.astype(wide.dtype)
         # Zeros in place of what is masked keep a NaN there out of every value and gradient.
         wide = masked(wide, mask)
-        wide = wide if is_plain() else with_isolated_gradient(window, wide)
-        results = _moments(window, wide, weights, eps=eps)
+        results = window_moments(window, wide, weights, eps)
         return [y.astype(dtypes.mean_dtype(x.dtype)) for y in results]
 
-    if is_plain():
-        return pooled(x, mask, weights)
+    return recomputed(pooled)(x, mask, weights)
+
+
+@replaceable
+def window_moments(
+    window: Window, x: Array, weights: Array | None, eps: float | None
+) -> list[Array]:
+    """Of floats that are 0 where they are masked, under weights that are in range."""
+    return _moments(window, with_isolated_gradient(window, x), weights, eps=eps)
+
+
+@replaceable
+def recomputed(pooled: Any) -> Any:
     # Left alone, JAX would save the slopes, at the size of the input and in 32 bits.
-    return jax.checkpoint(pooled, prevent_cse=False, policy=_is_worth_saving)(x, mask, weights)
+    return jax.checkpoint(pooled, prevent_cse=False, policy=_is_worth_saving)
 
 
 def _is_worth_saving(primitive: Any, *operands: Any, **params: Any) -> bool:
@@ -109,7 +119,7 @@ def _total_weight(backend: Backend, window: Window, weights: Array) -> list[Arra
     return [window_sum(window, window.at_full_length(weights))]
 
 
-class _Average:
+class Average:
     """Means under one set of weights, or none; 0 where nothing counts."""
 
     def __init__(self, window: Window, weights: Array | None) -> None:
@@ -137,7 +147,7 @@ def _moments(
     backend: Backend, window: Window, x: Array, weights: Array | None, *, eps: float | None
 ) -> list[Array]:
     """The mean and, if there is an `eps`, the deviation."""
-    average = _Average(window, weights)
+    average = Average(window, weights)
     if eps is None:
         return [average.of(x)]
     if weights is not None:
@@ -160,7 +170,7 @@ def _moments(
     return [mean * unit, average.or_zero(jnp.where(variance == 0, math.sqrt(eps), std))]
 
 
-def _rough_mean(window: Window, average: _Average, x: Array) -> Array:
+def _rough_mean(window: Window, average: Average, x: Array) -> Array:
     """A finite value near the mean. It needs no peak, so one reading of `x` can give both."""
     shrink = power_of_two_below(0.25 / jnp.asarray(window.size * 1.0, x.dtype))
     return finite(average.of(x * shrink) * exact_reciprocal(shrink))
@@ -172,7 +182,7 @@ def _moments_tangents(
 ) -> list[Array]:
     """In the units of `x`: JAX's own would take a gradient through the scales, and out of range."""
     (x_moves, weights_move), (x, weights), mean = tangents, operands, results[0]
-    average = _Average(window, weights)
+    average = Average(window, weights)
 
     def average_move(through_x: Array | None, slope_in_weights: Array) -> Array:
         terms = [] if through_x is None else [through_x]

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.interface import Backend, PowerShortCut, Weighing, extreme
 from jaxpool._primitive.forward_mode import with_forward_mode
 from jaxpool._primitive.operation import LinearOperation, Operation
@@ -83,11 +83,15 @@ def window_norm(window: Window, norm: Norm, x: Array, p: Array, mask: Array | No
     x = x.astype(dtypes.mean_dtype(x.dtype))
     x, p, *masks = placed_alike(x, p, *([] if mask is None else [mask]))
     static = (window.global_if_possible(), norm)
-    rule = _value if is_plain() else _norm_in_both_modes
-    return rule(static, (x, p), next(iter(masks), None))[0]
+    return norm_rule(static, (x, p), next(iter(masks), None))[0]
 
 
-def _value(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> tuple[Array, Any]:
+@replaceable
+def norm_rule(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> Any:
+    return _norm_in_both_modes(static, operands, mask)
+
+
+def norm_value(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> Any:
     window, norm = static
     return _norm_of_windows(window, *operands, mask, norm=norm)[0], None
 
@@ -111,7 +115,7 @@ def _norm_backward(
     return (placed_as(grad_x, jax.typeof(saved.x)), placed_as(grad_p, jax.typeof(p))), None
 
 
-_norm = jax.custom_vjp(_value, nondiff_argnums=(0,))
+_norm = jax.custom_vjp(norm_value, nondiff_argnums=(0,))
 _norm.defvjp(_norm_forward, _norm_backward)
 _norm_in_both_modes = with_forward_mode(_norm)
 

@@ -4,23 +4,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 from jaxpool._rules.indexed import take_along
 from jaxpool._windows import borders
 from jaxpool._windows.geometry import Slide
-from jaxpool._windows.slicing import along, cut, pad
+from jaxpool._windows.slicing import along, cut
 
 # `jnp.pad` adds operations for each time that the axis repeats.
 _MOST_REPEATS = 16
 
 
+@replaceable
 def pad_axis(slide: Slide, mode: str, x: Array) -> Array:
     widths = (slide.low, slide.high)
-    if is_plain() and not slide.is_symbolic:
-        if mode == "constant":
-            return pad(x, {slide.axis: widths}, 0)
-        sources = np.pad(np.arange(slide.length, dtype=np.int32), widths, mode)  # type: ignore[call-overload]
-        return x[(slice(None),) * slide.axis + (sources,)]
     if mode == "edge" and not slide.is_symbolic:
         return _with_edges_repeated(slide, x)
     if mode == "constant" or not (slide.is_symbolic or max(widths) > _MOST_REPEATS * slide.length):

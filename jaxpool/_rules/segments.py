@@ -44,7 +44,7 @@ def segment_max(
     values = placed_alike(values, *jax.tree.leaves((ids, mask)))[0]
     # The gradient will lie as the ids do.
     ids = placed_alike(ids, values)[0]
-    y, indices = extremum(_Search(window, count), values, (ids, mask), ties, with_indices)
+    y, indices = extremum(SegmentSearch(window, count), values, (ids, mask), ties, with_indices)
     return Extremum(y.astype(x.dtype), indices)
 
 
@@ -60,7 +60,7 @@ def segment_mean(window: Window, count: int, x: Array, ids: Array, mask: Array |
 
 
 @dataclasses.dataclass(frozen=True)
-class _Search:
+class SegmentSearch:
     window: Window
     count: int
 

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 from jaxpool._primitive.forward_mode import with_forward_mode
 
 
@@ -39,8 +39,9 @@ class _Static(NamedTuple):
     with_indices: bool
 
 
+@replaceable
 def extremum(search: Search, x: Array, members: Any, ties: str, with_indices: bool) -> Extremum:
-    rule = _extremum_in_both_modes if dtypes.is_float(x.dtype) and not is_plain() else _value
+    rule = _extremum_in_both_modes if dtypes.is_float(x.dtype) else _value
     return Extremum(*rule(_Static(search, ties, with_indices), (x,), members))
 
 

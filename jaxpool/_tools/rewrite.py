@@ -8,7 +8,7 @@ import jax
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.callables import check_callable
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 from jaxpool._hosts.jaxprs import Program
 from jaxpool._sites.choosing import check_reach, nothing_chosen
 from jaxpool._sites.hooks import Hook, attach_hook, is_hookable
@@ -61,9 +61,8 @@ class Rewriter:
     kinds: frozenset[str]
     allow_empty: bool
 
+    @replaceable
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_plain():
-            return fn(*args, **kwargs)
         hooking = _Hooking(self.hook_for)
         result, sites = run_edited(hooking, self.kinds, fn, args, kwargs)
         if not hooking.hooks and not self.allow_empty:

@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxpool._arguments.mode import replaceable
+
 
 def ceil_div(a: Any, b: int) -> Any:
-    return -(-a // b)
+    # jax2onnx 0.17 rounds a negative quotient of symbolic lengths towards 0.
+    return (a + b - 1) // b if jax.export.is_symbolic_dim(a) else -(-a // b)
 
 
 def is_surely_at_least(length: Any, least: int) -> bool:
@@ -20,6 +23,12 @@ def is_surely_at_least(length: Any, least: int) -> bool:
         return length >= least
     except jax.errors.InconclusiveDimensionOperation:
         return False
+
+
+@replaceable
+def is_long_enough(length: Any, least: int) -> bool:
+    """As `is_surely_at_least`, where a shorter length would make a pool's arguments invalid."""
+    return is_surely_at_least(length, least)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +108,7 @@ class Slide:
                 isinstance(pad, int) and pad >= self.span for pad in (self.low, self.high)
             )
             return is_wide or (
-                self.is_padded and not is_surely_at_least(self.length, self.dilation)
+                self.is_padded and not is_long_enough(self.length, self.dilation)
             )
         if self.span <= self.low or (self.count - 1) * self.stride >= self.low + self.length:
             return True

@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from jaxpool._arguments.mode import is_plain
-
 
 def along(axis: int, ndim: int, vector: Any) -> Any:
     return vector.reshape([-1 if i == axis else 1 for i in range(ndim)])
@@ -15,20 +13,8 @@ def along(axis: int, ndim: int, vector: Any) -> Any:
 def pad(x: Array, widths: dict[int, tuple[int, int]], fill: Any) -> Array:
     if not any(any(pair) for pair in widths.values()):
         return x
-    if is_plain():
-        return _joined_to_fill(x, widths, fill)
     config = [(*widths.get(axis, (0, 0)), 0) for axis in range(x.ndim)]
     return lax.pad(x, np.array(fill, x.dtype), config)
-
-
-def _joined_to_fill(x: Array, widths: dict[int, tuple[int, int]], fill: Any) -> Array:
-    """jax2onnx 0.17 cannot convert a `lax.pad` of a batch of any length."""
-    for axis, (low, high) in widths.items():
-        shapes = ((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]) for n in (low, high))
-        before, after = (lax.full_like(x, fill, shape=shape) for shape in shapes)
-        x = lax.concatenate([part for part in (before, x, after) if part.shape[axis]], axis)
-        x = cut(x, {axis: range(max(-low, 0), x.shape[axis] + min(high, 0))})
-    return x
 
 
 def sum_of_dilated(y: Array, windows: dict[int, tuple[int, int, tuple[int, int], int]]) -> Array:

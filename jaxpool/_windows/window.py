@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpool._arguments import checks
-from jaxpool._windows.geometry import Bins, Slide, WholeAxis, ceil_div, is_surely_at_least
+from jaxpool._windows.geometry import Bins, Slide, WholeAxis, ceil_div, is_long_enough
 
 _PADDINGS = ("VALID", "SAME", "SAME_LOWER", "CAUSAL")
 _LONGEST_AXIS = _MOST_OUTPUTS = 2**31
@@ -96,7 +96,7 @@ class Window:
         dilations = checks.sizes("dilation", dilation, len(axes))
         ceil_mode = checks.flag("ceil_mode", ceil_mode)
         spans = [d * (k - 1) + 1 for k, d in zip(sizes, dilations, strict=True)]
-        pads = _pads(padding, lengths, spans, strides)
+        pads = pads_for(padding, lengths, spans, strides)
 
         slides = []
         for i, (axis, (low, high)) in enumerate(zip(axes, pads, strict=True)):
@@ -109,7 +109,7 @@ class Window:
             if is_symbolic and isinstance(padding, str) and padding.upper() != "VALID":
                 # The same number, in a form that JAX can show to be positive.
                 count = (length - 1) // stride + 1
-            if is_symbolic and not is_surely_at_least(count, 1):
+            if is_symbolic and not is_long_enough(count, 1):
                 raise TypeError(
                     f"window_shape {sizes} may be larger than the symbolic length {length} of "
                     f"shape {shape}. Give jax.export.symbolic_shape a constraint, such as "
@@ -140,10 +140,20 @@ class Window:
         return cls.shared(slides)
 
     @classmethod
-    def adaptive(cls, shape: tuple[int, ...], output_shape: Any, axes: Any) -> "Window":
-        """Windows that give the pooled axes the lengths `output_shape`."""
+    def adaptive(
+        cls, shape: tuple[int, ...], output_shape: Any, axes: Any, *, may_be_symbolic: bool = False
+    ) -> "Window":
+        """Windows that give the pooled axes the lengths `output_shape`.
+
+        Lengths that may be symbolic must each be kept, or be pooled down to 1.
+        """
+        pooled = checks.pooled_axes(shape, axes, "output_shape", output_shape, may_be_symbolic=True)
+        counts = tuple(output_lengths(shape, pooled, output_shape))
+        if may_be_symbolic and any(not isinstance(shape[axis], int) for axis in pooled):
+            shrunk = {a: n for a, n in zip(pooled, counts, strict=True) if n != shape[a]}
+            if set(shrunk.values()) == {1}:
+                return cls.global_(shape, tuple(shrunk))
         axes = checks.pooled_axes(shape, axes, "output_shape", output_shape)
-        counts = tuple(output_lengths(shape, axes, output_shape))
         if math.prod(counts) > max(_MOST_OUTPUTS, math.prod(shape[axis] for axis in axes)):
             raise ValueError(
                 f"output_shape {counts} enlarges an input of shape {shape} to more than the limit "
@@ -196,7 +206,7 @@ def output_lengths(shape: tuple[int, ...], axes: Sequence[int], output_shape: An
     ]
 
 
-def _pads(
+def pads_for(
     padding: Any, lengths: Sequence[int], spans: Sequence[int], strides: Sequence[int]
 ) -> list[tuple[int, int]]:
     if not isinstance(padding, str):

@@ -95,7 +95,7 @@ def avg_pool(
     x, axes = _input(input, rank, may_be_complex=True)
     sizes, strides, pads = _sliding(rank, kernel_size, stride, padding)
     _check_fits_in_3d(x, sizes)
-    window = Window.parse(x.shape, sizes, strides, pads, 1, ceil_mode, axes)
+    window = Window.parse(x.shape, sizes, strides, pads, 1, ceil_mode, axes, may_be_symbolic=True)
     with_padding = checks.flag("count_include_pad", count_include_pad)
     divisor = (
         None if divisor_override is None else checks.integer("divisor_override", divisor_override)
@@ -121,7 +121,8 @@ def _if_it_fits(result: arithmetic.IntegerResult, cause: str) -> Array:
 
 
 def _check_fits_in_3d(x: Array, sizes: tuple[int, ...]) -> None:
-    if len(sizes) == 3 and any(size > n for size, n in zip(sizes, x.shape[-3:], strict=True)):
+    fixed = [(k, n) for k, n in zip(sizes[::-1], x.shape[::-1], strict=False) if isinstance(n, int)]
+    if len(sizes) == 3 and any(size > n for size, n in fixed):
         raise ValueError(
             f"kernel_size {sizes} is larger than the input, of shape {x.shape}, which torch's 3-D "
             "average refuses even with padding. jaxpool.avg_pool takes it."

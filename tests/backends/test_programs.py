@@ -159,7 +159,7 @@ def test_no_reduce_window_has_negative_padding(name, platform):
 
 @pytest.mark.parametrize("name", ["max 2/2", "max 3/2/1"])
 def test_a_cpu_finds_maxima_and_winners_in_one_loop(name):
-    on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    on_cpu = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
     x = jax.ShapeDtypeStruct((4, 32, 32, 16), np.float32, sharding=on_cpu)
     program = jax.jit(lambda x: jax.tree.leaves(jax.vjp(EVERY[name], x))).lower(x).compile()
     loops_that_read_x = re.findall(r"(?m)^%\S*fus\S* \(.*f32\[4,32,32,16\]", program.as_text())

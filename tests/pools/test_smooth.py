@@ -190,7 +190,7 @@ def test_a_long_norm_takes_under_ten_times_its_input(padding):
         y, pullback = jax.vjp(lambda x: lp_pool(x, (997,), 1, padding), x)
         return y, pullback(y)
 
-    on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    on_cpu = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
     x = jax.ShapeDtypeStruct((2, 50_000, 8), np.float32, sharding=on_cpu)
     assert jax.jit(step).lower(x).compile().memory_analysis().temp_size_in_bytes < 10 * 4 * x.size
 

@@ -177,6 +177,5 @@ def test_what_an_nnx_model_sows_arrives():
     def sowing(model, x):
         model.sow(nnx.Intermediate, "pooled", nnx.max_pool(x, (8, 8)))
 
-    model = NNXNet()
-    swap_pools(sowing)(model, X)
-    assert_equal(model.pooled.get_value()[0], X.max((1, 2), keepdims=True))
+    _, sown = nnx.capture(swap_pools(sowing), nnx.Intermediate)(NNXNet(), X)
+    assert_equal(sown["pooled"].get_value()[0], X.max((1, 2), keepdims=True))

@@ -9,7 +9,7 @@ from typing import Any
 from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.callables import check_callable
 from jaxpool._arguments.checks import Ties
-from jaxpool._arguments.mode import is_plain
+from jaxpool._arguments.mode import replaceable
 from jaxpool._hosts import jaxprs
 from jaxpool._hosts.jaxprs import Equation
 from jaxpool._pools.average import avg_pool
@@ -93,9 +93,8 @@ class Swapper:
     kinds: frozenset[str]
     activations: bool
 
+    @replaceable
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_plain():
-            return fn(*args, **kwargs)
         # A tool around this one that lists or hooks sites must see the activations as written.
         swap = _Swap(self.ties, self.select, self.activations and not marking.value)
         with contextlib.closing(swap.lightener):

@@ -3,22 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from jaxpool._arguments import checks
 from jaxpool._arguments.callables import check_callable
-from jaxpool._arguments.mode import plain_call
+from jaxpool._arguments.mode import in_mode
+from jaxpool._pools.marks import is_converting
 from jaxpool._sites.wrapping import wrapped
 from jaxpool._stored import stored
+from jaxpool._tools.onnx.replacements import for_one_conversion
+from jaxpool._tools.plain.replacements import PLAIN
 
 
 def as_plain_jax(fn: Callable[..., Any]) -> Any:
     """`fn`, with every pool written in JAX's ordinary operations.
 
     jaxpool's pools are primitives of their own, which an ONNX converter, `jax.experimental.jet` and
-    `checkify` cannot see into. The values stay the same, to rounding. It is for inference, export
-    and analysis: a derivative is then JAX's own, so the tie rules do not apply, and
-    [`jaxpool.swap_pools`][] and [`jaxpool.rewrite_gradients`][] just call their function.
+    `checkify` cannot see into. Values and derivatives stay the same, to rounding: tie rules and
+    hooks hold. The savings in time and memory do not. For ONNX, see [`jaxpool.onnx.to_onnx`][].
 
     Args:
         fn: A function or a model from any library.
@@ -39,8 +38,5 @@ def as_plain_jax(fn: Callable[..., Any]) -> Any:
 
 @stored
 def call_plainly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # A converter may patch JAX while it traces. Under a key of its own, nothing that is traced
-    # then is ever taken from a cache again.
-    is_traced = checks.holds_tracer(jax.tree.leaves((args, kwargs)))
-    with plain_call(object() if is_traced else plain_call.value or True):
+    with in_mode(for_one_conversion(with_onnx_pools=False) if is_converting() else PLAIN):
         return fn(*args, **kwargs)

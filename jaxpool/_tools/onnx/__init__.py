@@ -1,0 +1,1 @@
+"""Pools as ONNX nodes, while jax2onnx converts a model."""

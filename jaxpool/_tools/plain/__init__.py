@@ -1,0 +1,1 @@
+"""`as_plain_jax`: pools in ordinary operations, whose own derivatives are those of the rules."""

@@ -1,0 +1,52 @@
+"""All that a pool does differently under `as_plain_jax`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxpool._arguments import dtypes
+from jaxpool._arguments.mode import Mode
+from jaxpool._backends import barriers
+from jaxpool._backends.ordinary import ORDINARY
+from jaxpool._backends.segments import Segments
+from jaxpool._pools.marks import as_one_pool
+from jaxpool._primitive.operation import inline_backend
+from jaxpool._rules import formulas, median, moments, norm, winners
+from jaxpool._rules.isolated_sums import with_isolated_gradient
+from jaxpool._tools.plain import extrema, smooth
+from jaxpool._tools.plain.median import median_of_floats
+
+
+def unchanged(first: Any, *rest: Any) -> Any:
+    return first
+
+
+def _without_jit(name: str, call: Callable[[], Any]) -> Any:
+    # `jet` fails on some of the `jit`s inside `jax.numpy` (JAX 0.10.2 and 0.12.1).
+    with jax.disable_jit():
+        return call()
+
+
+_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    # No primitive of ours.
+    inline_backend: lambda: ORDINARY,
+    as_one_pool: _without_jit,
+    # No barrier.
+    barriers.not_folded: unchanged,
+    barriers.between_barriers: lambda fn, *args: fn(*args),
+    dtypes.rounded: unchanged,
+    # No bit cast.
+    dtypes.power_of_two_below: smooth.scale_in_range,
+    dtypes.exact_reciprocal: lambda scale: 1 / scale,
+    formulas.log_of_ratio: smooth.log_of_ratio,
+    median.median_of_floats: median_of_floats,
+    Segments.maximum_with_nan: extrema.segment_maximum_with_nan,
+    # No custom rule and no checkpoint.
+    winners.extremum: extrema.extremum,
+    norm.norm_rule: smooth.norm_rule,
+    moments.window_moments: smooth.window_moments,
+    with_isolated_gradient: lambda window, x: x,
+    moments.recomputed: unchanged,
+}
+PLAIN = Mode(_REPLACEMENTS)
