@@ -39,8 +39,8 @@ def to_onnx(fn: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> An
         >>> from jaxpool.onnx import to_onnx
         >>> def pool(x):
         ...     return jaxpool.max_pool(x, 2, axes=(-2, -1))
-        >>> model = to_onnx(pool, [("B", 3, "H", "W")])  # doctest: +SKIP
-        >>> [node.op_type for node in model.graph.node]  # doctest: +SKIP
+        >>> model = to_onnx(pool, [("B", 3, "H", "W")])
+        >>> [node.op_type for node in model.graph.node]
         ['MaxPool']
     """
     check_callable(fn=fn)

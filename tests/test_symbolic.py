@@ -30,6 +30,7 @@ def exported(fn, *shapes, constraints=(), dtypes=("float32", "bool")):
         ("t", {"window_shape": 3, "strides": 1, "padding": "SAME"}),
         ("t", {"window_shape": 3, "strides": 2, "padding": "SAME"}),
         ("t", {"window_shape": 20, "strides": 3, "padding": "CAUSAL"}),
+        ("t", {"window_shape": 3, "strides": 2, "padding": "CAUSAL", "ceil_mode": True}),
         ("t + 4", {"window_shape": 3, "strides": 3, "padding": 1, "ceil_mode": True}),
         ("t + 4", {"window_shape": 3, "strides": 2, "dilation": 2}),
         ("t", {"window_shape": 3, "strides": 2, "padding": "SAME", "pad_mode": "reflect"}),
@@ -45,6 +46,19 @@ def test_sliding_pools_take_any_length_forward(name, length, window):
         x, mask = tied((2, n, 3)), tied((2, n, 1), 1) >= 0
         loops = functools.partial(getattr(reference, name), x, axes=1, **window)
         assert_pairs_close(call(x, mask), (loops(), loops(mask=mask)))
+
+
+@pytest.mark.parametrize("name", ["adaptive_avg_pool", "adaptive_max_pool"])
+def test_an_adaptive_pool_takes_any_length_down_to_one(name):
+    def step(x):
+        return [
+            jax.value_and_grad(lambda x, size=size: getattr(jaxpool, name)(x, size).sum())(x)
+            for size in sizes
+        ]
+
+    sizes, loops, x = [(1, 1), (None, 1)], getattr(reference, name), tied((2, 7, 5, 3))
+    for size, got in zip(sizes, exported(step, "b, h, w, 3")(x), strict=True):
+        assert_pairs_close(got, (loops(x, size).sum(), loops.grad(1, x, size)))
 
 
 def test_an_average_has_a_gradient_at_any_length():

@@ -43,12 +43,6 @@ def unpatched() -> Iterator[None]:
             setattr(module, name, patch)
 
 
-def _onnx_dtype(dtype: Any) -> Any:
-    import onnx_ir
-
-    return onnx_ir.DataType.from_numpy(np.dtype(dtype))
-
-
 class Graph:
     """The ONNX graph that is being built."""
 
@@ -59,21 +53,38 @@ class Graph:
     def opset(self) -> int:
         return self._context.opset
 
+    def _dtype(self, dtype: Any) -> Any:
+        import onnx_ir
+
+        # In double precision, the converter widens every float32.
+        is_widened = dtype == np.float32 and self._context.enable_double_precision
+        return onnx_ir.DataType.from_numpy(np.dtype(np.float64 if is_widened else dtype))
+
+    def described(self, value: Value, aval: Any) -> Value:
+        """`value`, with the dtype and the shape of `aval` where it has none."""
+        import onnx_ir
+
+        if value.dtype is None:
+            value.dtype = self._dtype(aval.dtype)
+        if value.shape is None:
+            value.shape = onnx_ir.Shape([n if isinstance(n, int) else str(n) for n in aval.shape])
+        return value
+
     def node(self, operator: str, *inputs: Value, dtype: Any = None, **attributes: Any) -> Value:
         """Add a node, and return its result, which has `dtype` or that of the first input."""
         name = self._context.fresh_name(operator)
         result = getattr(self._context.builder, operator)(*inputs, _outputs=[name], **attributes)
-        result.dtype = inputs[0].dtype if dtype is None else _onnx_dtype(dtype)
+        result.dtype = inputs[0].dtype if dtype is None else self._dtype(dtype)
         return result
 
     def max_pool_with_indices(self, x: Value, **attributes: Any) -> tuple[Value, Value]:
         names = [self._context.fresh_name("MaxPool") for _ in range(2)]
         y, indices = self._context.builder.MaxPool(x, _outputs=names, **attributes)
-        y.dtype, indices.dtype = x.dtype, _onnx_dtype(np.int64)
+        y.dtype, indices.dtype = x.dtype, self._dtype(np.int64)
         return y, indices
 
     def cast(self, value: Value, dtype: Any) -> Value:
-        return self.node("Cast", value, dtype=dtype, to=int(_onnx_dtype(dtype)))
+        return self.node("Cast", value, dtype=dtype, to=int(self._dtype(dtype)))
 
     def shape(self, value: Value, **start_or_end: int) -> Value:
         return self.node("Shape", value, dtype=np.int64, **start_or_end)
@@ -119,22 +130,12 @@ class _Plugin:
         self._lowering = lowering
 
     def lower(self, context: Any, eqn: Equation) -> None:
-        operands = [_described(context.get_value_for_var(var), var.aval) for var in eqn.invars]
-        results = self._lowering(Graph(context), eqn, *operands)
+        graph = Graph(context)
+        operands = [graph.described(context.get_value_for_var(var), var.aval) for var in eqn.invars]
+        results = self._lowering(graph, eqn, *operands)
         results = results if isinstance(results, Sequence) else [results]
         for var, value in zip(eqn.outvars, results, strict=True):
-            context.bind_value_for_var(var, _described(value, var.aval))
-
-
-def _described(value: Value, aval: Any) -> Value:
-    """`value`, with the dtype and the shape of `aval` where it has none."""
-    import onnx_ir
-
-    if value.dtype is None:
-        value.dtype = _onnx_dtype(aval.dtype)
-    if value.shape is None:
-        value.shape = onnx_ir.Shape([n if isinstance(n, int) else str(n) for n in aval.shape])
-    return value
+            context.bind_value_for_var(var, graph.described(value, var.aval))
 
 
 @functools.cache

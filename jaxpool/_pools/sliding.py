@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxpool._arguments import checks
 from jaxpool._rules import copies
 from jaxpool._windows import borders
-from jaxpool._windows.window import Window
+from jaxpool._windows.window import Window, covers_evenly
 
 _with_copies = jax.jit(copies.with_copies, static_argnames=("window", "mode"))
 _indices_of_sources = jax.jit(copies.indices_of_sources, static_argnames=("window", "mode"))
@@ -55,7 +55,7 @@ def parse_sliding(
     checked = checks.checked_mask(mask, x.shape)
     if mode is None:
         return Sliding(window, x, checked)
-    if isinstance(padding, str):
+    if covers_evenly(padding, ceil_mode):
         window = borders.padded_just_enough(window)
     x, checked = _with_copies(window, mode, x, checked)
     return Sliding(borders.over_padded_input(window), x, checked, (window, mode))

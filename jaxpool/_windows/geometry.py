@@ -83,7 +83,7 @@ class Slide:
         if self.is_symbolic:
             fitting = (self.low + self.length + self.high - self.span) // self.stride + 1
             # The requested padding is mostly a plain number, where the overhang is not.
-            if fitting == self.count:
+            if jax.core.max_dim(fitting, 1) == self.count:
                 return self.low, self.high
         return jax.core.max_dim(self.low, 0), jax.core.max_dim(self.overhang, 0)
 

@@ -106,7 +106,7 @@ class Window:
                 fitting = output_length(length, spans[i], stride, low, high, False)
                 count = jax.core.max_dim(count, fitting)
             is_symbolic = not isinstance(length, int)
-            if is_symbolic and isinstance(padding, str) and padding.upper() != "VALID":
+            if is_symbolic and covers_evenly(padding, ceil_mode):
                 # The same number, in a form that JAX can show to be positive.
                 count = (length - 1) // stride + 1
             if is_symbolic and not is_long_enough(count, 1):
@@ -115,6 +115,9 @@ class Window:
                     f"shape {shape}. Give jax.export.symbolic_shape a constraint, such as "
                     f"'{length} >= {spans[i]}', or fix that length."
                 )
+            if is_symbolic:
+                # This changes only a count that was taken on trust, and shows JAX its sign.
+                count = jax.core.max_dim(count, 1)
             if count < 1:
                 dilated = f" at dilation {dilations}" if max(dilations) > 1 else ""
                 raise ValueError(
@@ -185,6 +188,12 @@ class Window:
 @functools.lru_cache(maxsize=1024)
 def _first_seen(window: Window) -> Window:
     return window
+
+
+def covers_evenly(padding: Any, ceil_mode: bool) -> bool:
+    """Whether `padding` gives any length `n` exactly `ceil(n / stride)` windows, which all fit."""
+    mode = padding.upper() if isinstance(padding, str) else "VALID"
+    return mode != "VALID" and not (mode == "CAUSAL" and ceil_mode)
 
 
 def output_length(length: int, span: int, stride: int, low: int, high: int, ceil_mode: bool) -> int:

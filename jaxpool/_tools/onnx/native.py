@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +17,7 @@ from jaxpool._rules.segments import SegmentSearch
 from jaxpool._rules.winners import Extremum
 from jaxpool._tools.onnx import portable
 from jaxpool._tools.onnx.nodes import check_opset, nodes
-from jaxpool._windows.geometry import Slide, ceil_div
+from jaxpool._windows.geometry import Slide
 from jaxpool._windows.window import Window, output_length, pads_for
 
 # What onnxruntime has kernels for.
@@ -78,6 +79,10 @@ def _attributes(window: Window, x: Array, *, may_be_global: bool) -> Attributes 
     return shape | placement | ({"dilations": dilations} if max(dilations) > 1 else {})
 
 
+def _is_count(slide: Slide, count: Any) -> bool:
+    return slide.count == (jax.core.max_dim(count, 1) if slide.is_symbolic else count)
+
+
 def _with_fixed_pads(slides: list[Slide]) -> Attributes | None:
     # onnxruntime refuses these, however dilated the window is.
     if any(max(s.low, s.high) >= s.size for s in slides):
@@ -86,11 +91,11 @@ def _with_fixed_pads(slides: list[Slide]) -> Attributes | None:
     strides = [s.low + s.length + s.high if s.count == 1 else s.stride for s in slides]
     pads = [*(s.low for s in slides), *(s.high for s in slides)]
     for ceil_mode in (False, True):
-        counts = (
-            output_length(s.length, s.span, stride, s.low, s.high, ceil_mode) == s.count
+        counts = [
+            output_length(s.length, s.span, stride, s.low, s.high, ceil_mode)
             for s, stride in zip(slides, strides, strict=True)
-        )
-        if all(counts):
+        ]
+        if all(map(_is_count, slides, counts)):
             return {"strides": strides, "pads": pads, "ceil_mode": int(ceil_mode)}
     return None
 
@@ -100,7 +105,9 @@ def _with_automatic_pads(slides: list[Slide]) -> Attributes | None:
     strides = [s.length if s.count == 1 else s.stride for s in slides]
     pairs = list(zip(slides, strides, strict=True))
     # onnxruntime 1.32 ignores the dilation here, and pads by less than 0 where windows leave gaps.
-    if any(s.dilation > 1 or s.size < n or s.count != ceil_div(s.length, n) for s, n in pairs):
+    if any(s.dilation > 1 or s.size < stride for s, stride in pairs):
+        return None
+    if not all(_is_count(s, (s.length - 1) // stride + 1) for s, stride in pairs):
         return None
     lengths, spans = [s.length for s in slides], [s.span for s in slides]
     for ours, theirs in (("SAME", "SAME_UPPER"), ("SAME_LOWER", "SAME_LOWER")):

@@ -73,13 +73,35 @@ def _not_equal(graph: Graph, eqn: Equation, a: Value, b: Value) -> Value:
     return graph.node("Not", graph.node("Equal", a, b, dtype=bool))
 
 
+def _is_finite(graph: Graph, eqn: Equation, x: Value) -> Value:
+    infinity = graph.constant(np.inf, eqn.invars[0].aval.dtype)
+    return graph.node("Less", graph.node("Abs", x), infinity, dtype=bool)
+
+
+def _atanh(graph: Graph, eqn: Equation, x: Value) -> Value:
+    if eqn.invars[0].aval.dtype == np.float64:
+        raise NotImplementedError(
+            "an exponent near 0 needs atanh, which onnxruntime lacks in float64. Pool float32."
+        )
+    return graph.node("Atanh", x)
+
+
+def _shift(graph: Graph, eqn: Equation, *operands: Value) -> Value:
+    raise NotImplementedError(
+        "on integers it shifts bits, which ONNX cannot do with a sign. Cast the input to a float."
+    )
+
+
 LOWERINGS: dict[str, Lowering] = {
     NODES.name: lower_nodes,
+    "atanh": _atanh,
     "broadcast_in_dim": _broadcast,
+    "is_finite": _is_finite,
     "ne": _not_equal,
     "pad": _pad,
     "reshape": _reshape,
     "rem": _remainder,
     "select_n": _select,
+    "shift_right_arithmetic": _shift,
     "squeeze": _squeeze,
 }

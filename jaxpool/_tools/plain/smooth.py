@@ -25,7 +25,7 @@ def log_of_ratio(magnitude: Array, scale: Array) -> Array:
     ratios = (x * (1 / unit) for x in (magnitude, scale))
     # The ratio may underflow, which matters to a small exponent.
     top, bottom = (
-        lax.log(jnp.where(ratio > 0, ratio, jnp.where(x > 0, x, 1.0)))
+        lax.log(jnp.where(ratio > 0, ratio, jnp.where(x == 0, 1.0, x)))
         - jnp.where(ratio > 0, 0.0, lax.log(unit))
         for x, ratio in zip((magnitude, scale), ratios, strict=True)
     )
