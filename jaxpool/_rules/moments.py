@@ -1,12 +1,14 @@
 """Weighted means and standard deviations over whole axes.
 
 Weights and elements are scaled by powers of two, which is exact, so that their products and squares
-stay in range. The backward pass keeps the arguments, in their own dtypes, and the results.
+stay in range. Finding those scales takes a pass each, so where a branch is cheap, the compiled
+program first tries without. The backward pass keeps the arguments, in their own dtypes, and the
+results.
 """
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,26 @@ from jaxpool._windows.window import Window
 # The largest element that counts is scaled to this. Its square has room for any number of terms,
 # and does not vanish under the smallest weight.
 _SCALED_PEAK = 2.0**40
+# Times this, a weight that counts does not make the smallest element vanish.
+_WEIGHT_BOOST = 2.0**24
+
+
+class Moments(NamedTuple):
+    """Per window. What does not apply is `None`."""
+
+    mean: Array
+    std: Array | None = None
+    # The sum of the weights, once they are multiplied by `weight_scale`.
+    total: Array | None = None
+    # The rest have no derivative. The first is what `mean` lost when it was rounded.
+    rounding: Array | None = None
+    weight_scale: Array | None = None
+
+    @classmethod
+    def from_list(cls, arrays: list[Array], eps: float | None, weights: Array | None) -> "Moments":
+        has_std, has_weights = (True if each is not None else None for each in (eps, weights))
+        layout: Any = True, has_std, has_weights, has_std, has_weights
+        return jax.tree.unflatten(jax.tree.structure(cls(*layout)), arrays)
 
 
 def weighted_mean(window: Window, x: Array, mask: Array | None, weights: Array) -> Array:
@@ -59,17 +81,18 @@ def _pooled(
 ) -> list[Array]:
     def pooled(x: Array, mask: Array | None, weights: Array | None) -> list[Array]:
         wide = placed_alike(dtypes.widened_as_stored(x), *jax.tree.leaves((mask, weights)))[0]
-        mask = None if mask is None else not_folded(mask)
+        mask, factor = None if mask is None else not_folded(mask), None
         if weights is not None:
             weights = dtypes.rounded(weights).astype(wide.dtype)
             # A negative weight raises in an eager call even if it is masked, so it counts here too.
             (factor,) = _nan_if_negative(window, lax.stop_gradient(weights))
-            weights = _in_range(window, masked(weights, mask)) * factor
+            weights = masked(weights, mask)
         elif mask is not None:
             weights = mask.astype(wide.dtype)
         # Zeros in place of what is masked keep a NaN there out of every value and gradient.
-        wide = masked(wide, mask)
-        results = window_moments(window, wide, weights, eps)
+        found = window_moments(window, masked(wide, mask), weights, factor, eps)
+        # They are NaN already where the factor is. But `checkify` cannot see into an operation.
+        results = [y if factor is None else y * factor for y in jax.tree.leaves(found[:2])]
         return [y.astype(dtypes.mean_dtype(x.dtype)) for y in results]
 
     return recomputed(pooled)(x, mask, weights)
@@ -77,10 +100,14 @@ def _pooled(
 
 @replaceable
 def window_moments(
-    window: Window, x: Array, weights: Array | None, eps: float | None
-) -> list[Array]:
-    """Of floats that are 0 where they are masked, under weights that are in range."""
-    return _moments(window, with_isolated_gradient(window, x), weights, eps=eps)
+    window: Window, x: Array, weights: Array | None, factor: Array | None, eps: float | None
+) -> Moments:
+    """Of floats that are 0 where they are masked. Without an `eps`, there is no deviation.
+
+    `factor` is 1, or NaN for a window with a bad weight. It is `None` if the weights are a mask.
+    """
+    found = _moments(window, with_isolated_gradient(window, x), weights, factor, eps=eps)
+    return Moments.from_list(found, eps, weights)
 
 
 @replaceable
@@ -90,84 +117,149 @@ def recomputed(pooled: Any) -> Any:
 
 
 def _is_worth_saving(primitive: Any, *operands: Any, **params: Any) -> bool:
-    return primitive in (_moments.primitive, _largest.primitive, _total_weight.primitive)
+    return primitive in (_moments.primitive, _nan_if_negative.primitive)
 
 
 @Operation.forward
 def _nan_if_negative(backend: Backend, window: Window, weights: Array) -> list[Array]:
     """Elsewhere 1. Inside an operation, `jax_debug_nans` does not see the constant NaN."""
-    return [jnp.where(weights < 0, np.nan, jnp.ones_like(weights))]
+    least = _extremum(backend, window, weights, largest=False)
+    return [jnp.where(least < 0, np.nan, jnp.ones_like(least))]
 
 
-def _in_range(window: Window, weights: Array) -> Array:
-    """Scaled up as far as their sum stays below about 1, or down until the largest is about 1."""
-    (peak,) = _largest(window, lax.stop_gradient(weights))
-    peak = jnp.where(peak == 0, 1.0, peak)
-    wanted = jnp.clip(peak, 1 / jnp.asarray(window.size * 1.0, peak.dtype), 1.0)
-    return weights * (power_of_two_below(wanted) * exact_reciprocal(power_of_two_below(peak)))
+def _extremum(backend: Backend, window: Window, x: Array, *, largest: bool) -> Array:
+    """It may pass over a NaN, which shows in the sums."""
+    plan, monoid = plan_for(window), extreme(x.dtype, largest=largest)._replace(keeps_nan=False)
+    return backend.reduce(plan, x, monoid)[plan.output]
 
 
-@Operation.forward
-def _largest(backend: Backend, window: Window, x: Array) -> list[Array]:
-    """The largest magnitude. It may pass over a NaN, which shows in the sums."""
-    plan, monoid = plan_for(window), extreme(x.dtype, largest=True)._replace(keeps_nan=False)
-    return [backend.reduce(plan, jnp.abs(x), monoid)[plan.output]]
-
-
-@Operation.forward
-def _total_weight(backend: Backend, window: Window, weights: Array) -> list[Array]:
-    return [window_sum(window, window.at_full_length(weights))]
+def _total(window: Window, weights: Array) -> Array:
+    return window_sum(window, window.at_full_length(weights))
 
 
 class Average:
     """Means under one set of weights, or none; 0 where nothing counts."""
 
-    def __init__(self, window: Window, weights: Array | None) -> None:
+    def __init__(self, window: Window, weights: Array | None, total: Array | None = None) -> None:
         self._window, self._weights = window, weights
-        self._total = None if weights is None else _total_weight(window, weights)[0]
+        self.total = _total(window, weights) if total is None and weights is not None else total
+
+    def scaled(self, factor: float) -> "Average":
+        """The same means, under weights that are `factor` times as large."""
+        weights, total = jax.tree.map(lambda a: a * factor, (self._weights, self.total))
+        return Average(self._window, weights, total)
 
     def weighted(self, x: Array) -> Array:
         return x if self._weights is None else self._weights * x
 
     def or_zero(self, y: Array) -> Array:
-        return y if self._total is None else masked(y, self._total != 0)
+        return y if self.total is None else masked(y, self.total != 0)
 
     def of_weighted(self, terms: Array) -> Array:
-        if self._total is None:
+        if self.total is None:
             return window_mean(self._window, terms, None)
         total = window_mean(self._window, terms, None, divisor=1)
-        return self.or_zero(total / jnp.where(self._total == 0, 1.0, self._total))
+        return self.or_zero(total / jnp.where(self.total == 0, 1.0, self.total))
 
     def of(self, x: Array) -> Array:
         return self.of_weighted(self.weighted(x))
 
 
 @Operation.forward
-def _moments(
-    backend: Backend, window: Window, x: Array, weights: Array | None, *, eps: float | None
-) -> list[Array]:
-    """The mean and, if there is an `eps`, the deviation."""
+def _moments(backend: Backend, window: Window, *operands: Any, eps: float | None) -> list[Array]:
+    """The arrays of a `Moments`."""
+    scaled = functools.partial(_with_scales, backend, window, *operands, eps)
+    if not backend.branches_on_data:
+        return jax.tree.leaves(scaled())
+    found, is_right = _without_scales(window, *operands, eps)
+
+    def mended() -> Moments:
+        # Each window keeps its own way, so that not even a last digit depends on the others.
+        return jax.tree.map(jnp.where, is_right, found, scaled())
+
+    return jax.tree.leaves(lax.cond(is_right.mean.all(), lambda: found, mended))
+
+
+def _without_scales(
+    window: Window, x: Array, weights: Array | None, factor: Array | None, eps: float | None
+) -> tuple[Moments, Moments]:
+    """The moments, and for each where it is right: where nothing left the dtype's range."""
+    average, info = Average(window, weights), jnp.finfo(x.dtype)
+    if eps is None:
+        found = Moments(average.of(x))
+        is_right = jnp.isfinite(found.mean)
+    else:
+        boosted = average if factor is None else average.scaled(_WEIGHT_BOOST)
+        found = _in_units(boosted, x, boosted.of(x), jnp.ones((), x.dtype), eps)
+        least = math.sqrt(float(info.tiny) / float(info.eps) * window.size)
+        is_right = jnp.isfinite(found.mean + found.std) & (found.std > least)
+        is_right &= (found.mean == 0) | (jnp.abs(found.mean) > least)
+    if (total := average.total) is None:
+        return found, jax.tree.map(lambda _: is_right, found)
+    weights_fit = (total == 0) | ((total >= 0.5) & (total < np.inf))
+    weights_fit &= True if factor is None else factor == 1
+    is_right = weights_fit & (is_right | (total == 0))
+    flags = jax.tree.map(lambda _: is_right, found)
+    scale = _scale_into(total, 0.5, window.size)
+    return (
+        found._replace(total=total * scale, weight_scale=scale),
+        flags._replace(total=weights_fit, weight_scale=weights_fit),
+    )
+
+
+def _with_scales(
+    backend: Backend,
+    window: Window,
+    x: Array,
+    weights: Array | None,
+    factor: Array | None,
+    eps: float | None,
+) -> Moments:
+    scale = None
+    if weights is not None and factor is not None:
+        # Up as far as their sum stays below about 1, or down until the largest is about 1.
+        peak = _extremum(backend, window, weights, largest=True)
+        scale = factor * _scale_into(peak, 1 / jnp.asarray(window.size * 1.0, x.dtype), 1.0)
+        weights *= scale
     average = Average(window, weights)
     if eps is None:
-        return [average.of(x)]
-    if weights is not None:
-        # An element without weight must not set the scale. The factor is not a boolean: XLA turns a
-        # product with one into a select, which would hide a NaN (JAX 0.10.2 and 0.12.1).
-        x *= jnp.abs(jnp.sign(weights))
-    peak = jnp.maximum(_largest(window, x)[0], math.sqrt(eps))
-    unit = power_of_two_below(peak / _SCALED_PEAK)
+        found = Moments(average.of(x))
+    else:
+        if weights is not None:
+            # An element without weight must not set the scale. This is not a boolean: XLA turns a
+            # product with one into a select, which would hide a NaN (JAX 0.10.2 and 0.12.1).
+            x *= jnp.abs(jnp.sign(weights))
+        peak = jnp.maximum(_extremum(backend, window, jnp.abs(x), largest=True), math.sqrt(eps))
+        unit = power_of_two_below(peak / _SCALED_PEAK)
+        rough = _rough_mean(window, average, x) * exact_reciprocal(unit)
+        found = _in_units(average, x, rough, unit, eps)
+    if average.total is None:
+        return found
+    scale = jnp.ones_like(average.total) if scale is None else scale
+    return found._replace(total=average.total, weight_scale=scale)
+
+
+def _scale_into(size: Array, low: Any, high: Any) -> Array:
+    """The power of two that brings `size` about between `low` and `high`; 1 for a size of 0."""
+    size = jnp.where(size == 0, 1.0, size)
+    wanted = power_of_two_below(jnp.clip(size, low, high))
+    return wanted * exact_reciprocal(power_of_two_below(size))
+
+
+def _in_units(average: Average, x: Array, rough: Array, unit: Array, eps: float) -> Moments:
+    """The mean and the deviation, by way of `x / unit`, whose mean is near `rough`."""
     scale = exact_reciprocal(unit)
     # Distances are taken from the mean, because the difference of two large means would lose a
     # small variance. The mean's own rounding may be as large as the deviation, so it comes in two
     # parts: a rough value, and the mean distance from that.
-    rough = _rough_mean(window, average, x) * scale
     rest = average.of(x * scale - rough)
     mean, variance = rough + rest, average.of(jnp.square(x * scale - rough - rest))
     # Given a constant, JAX 0.10.2 squares the scale first, which may overflow; 0.12.1 does not.
     floor = not_folded(jnp.asarray(math.sqrt(eps), x.dtype)) * scale
     std = jnp.sqrt(variance + jnp.square(floor)) * unit
     # Beside huge elements, the scaled `eps` is lost.
-    return [mean * unit, average.or_zero(jnp.where(variance == 0, math.sqrt(eps), std))]
+    std = average.or_zero(jnp.where(variance == 0, math.sqrt(eps), std))
+    return Moments(mean * unit, std, rounding=(rough - mean + rest) * unit)
 
 
 def _rough_mean(window: Window, average: Average, x: Array) -> Array:
@@ -181,34 +273,38 @@ def _moments_tangents(
     window: Window, tangents: Any, operands: Any, results: list[Array], *, eps: float | None
 ) -> list[Array]:
     """In the units of `x`: JAX's own would take a gradient through the scales, and out of range."""
-    (x_moves, weights_move), (x, weights), mean = tangents, operands, results[0]
-    average = Average(window, weights)
+    (x_moves, weights_move, _), (x, weights, _) = tangents, operands
+    found = Moments.from_list(results, eps, weights)
+    mean, std = found.mean, found.std
+    if weights is not None:
+        weights *= found.weight_scale
+    if weights_move is not None:
+        weights_move = isolated_sum(window, weights_move * found.weight_scale)
+    average = Average(window, weights, found.total)
 
-    def average_move(through_x: Array | None, slope_in_weights: Array) -> Array:
-        terms = [] if through_x is None else [through_x]
+    def average_move(slope_in_x: Array | None, slope_in_weights: Array) -> Array:
+        terms = []
+        if x_moves is not None:
+            terms.append(average.weighted(x_moves) if slope_in_x is None else slope_in_x * x_moves)
         if weights_move is not None:
-            terms.append(isolated_sum(window, weights_move) * slope_in_weights)
+            terms.append(weights_move * slope_in_weights)
         return average.of_weighted(functools.reduce(jnp.add, terms))
 
-    weighted_moves = None if x_moves is None else average.weighted(x_moves)
-    if eps is None:
-        return [average_move(weighted_moves, x - mean)]
+    total_moves = []
+    if found.total is not None:
+        is_still = weights_move is None
+        total_moves = [jnp.zeros_like(found.total) if is_still else _total(window, weights_move)]
+    if eps is None or std is None or found.rounding is None:
+        return [average_move(None, x - mean), *total_moves]
 
     # A root has no derivative at 0. Distances are scaled by 1/4, so that they cannot overflow.
-    std, largest = results[1], jnp.finfo(x.dtype).max
     per_quarter = masked(4 / jnp.where(std == 0, 1.0, std), std != 0)
-
-    def score_of(quarter: Array) -> Array:
+    quarter = x * 0.25 - mean * 0.25 - found.rounding * 0.25
+    score = quarter * per_quarter
+    if weights is not None:
         # The score of an element without weight can be any size.
-        return jnp.clip(quarter * per_quarter, -largest, largest)
-
-    quarter = x * 0.25 - mean * 0.25
-    if weights_move is not None:
-        # `mean` is rounded. Its error cancels in the gradient of `x`, but not in the weights'.
-        quarter -= average.of(score_of(quarter)) * (std * 0.25)
-    score, mean_moves = score_of(quarter), average_move(weighted_moves, 4 * quarter)
-    through_x = None
-    if x_moves is not None:
-        through_x = average.weighted(score) * (x_moves - isolated_sum(window, mean_moves))
+        score = finite(score)
     variance_over_std = std - eps * 0.25 * per_quarter
-    return [mean_moves, average_move(through_x, 2 * score * quarter - variance_over_std / 2)]
+    # The weighted scores add up to 0, so the move of the mean does not move the deviation.
+    std_moves = average_move(average.weighted(score), 2 * score * quarter - variance_over_std / 2)
+    return [average_move(None, 4 * quarter), std_moves, *total_moves]

@@ -149,6 +149,25 @@ def test_a_deviation_and_its_gradient_are_right_whenever_they_fit(x, w, eps):
     assert_close(pullback(f32(1e-9))[0], 1e-9 * slopes, atol=1e-15 * np.abs(slopes).max())
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_an_extreme_example_changes_no_digit_of_the_others(weighted):
+    def results(x, w):
+        y, pullback = jax.vjp(lambda x: global_stats_pool(x, 1, weights=w, eps=0), x)
+        return *y, *pullback(y)
+
+    x, w = normal((4, 300, 5)), np.exp(normal((4, 300, 1), 1)) if weighted else None
+    scales = f32([1, 1, 2.0**100, 2.0**-100])[:, None, None]
+    usual, extreme = (jax.jit(results)(each, w) for each in (x, x * scales))
+    for got, wanted in zip(extreme, usual, strict=True):
+        assert_equal(got[:2], wanted[:2])
+        assert_close(got / scales.reshape(-1, *[1] * (got.ndim - 1)), wanted, atol=1e-7)
+
+
+def test_a_tiny_mean_survives_small_weights_beside_an_eps():
+    x, w = np.full(1000, 1e-37, np.float32), np.full(1000, 1e-3, np.float32)
+    assert_close(global_stats_pool(x, 0, weights=w)[0], 1e-37, atol=0)
+
+
 def test_integers_and_complex_numbers_are_weighted_too():
     assert global_avg_pool(np.array([127, 127], np.int8), 0, weights=[100, 3]) == 127
     assert global_avg_pool(np.array([1 + 2j, 3 + 6j]), 0, weights=[3, 1]) == 1.5 + 3j
@@ -205,7 +224,8 @@ def test_only_the_arguments_and_a_few_sums_are_saved():
     x, w = (jax.ShapeDtypeStruct((8, 500, n), "bfloat16") for n in (64, 1))
     for pool in (global_avg_pool, global_stats_pool):
         report = saved_for_backward(lambda x, w, pool=pool: pool(x, 1, weights=w), x, w)
-        assert 0 <= report.nbytes - 2 * (x.size + w.size) <= 3 * 4 * 8 * 64
+        # Per output, a mean in two parts and a deviation; and three numbers per row of weights.
+        assert 0 <= report.nbytes - 2 * (x.size + w.size) <= 3 * 4 * (8 * 64 + 8)
 
 
 @pytest.mark.parametrize(

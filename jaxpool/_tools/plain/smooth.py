@@ -40,7 +40,9 @@ def norm_rule(static: Any, operands: tuple[Array, ...], mask: Array | None) -> t
     if kernel == SmallPower(1):
         # Unlike abs, this has no gradient at 0.
         total = window_sum(window, elements * jnp.sign(elements)) / divisor
-        return _moving_with(lax.stop_gradient(norm.norm_value(static, operands, mask)[0]), total), None
+        return _moving_with(
+            lax.stop_gradient(norm.norm_value(static, operands, mask)[0]), total
+        ), None
 
     may_be_square = kernel in (Power(), SmallPower(2))
     # A window of zeros has the smallest scale, by which a second derivative would overflow.
@@ -64,23 +66,23 @@ def norm_rule(static: Any, operands: tuple[Array, ...], mask: Array | None) -> t
 
 
 def window_moments(
-    window: Window, x: Array, weights: Array | None, eps: float | None
-) -> list[Array]:
+    window: Window, x: Array, weights: Array | None, factor: Array | None, eps: float | None
+) -> moments.Moments:
     """The usual values, with the derivatives of formulas that are in the units of the result.
 
     JAX's own would take a gradient through the scales, and out of range.
     """
-    results = usual(moments.window_moments)(window, *lax.stop_gradient((x, weights)), eps)
-    x, weights = through_a_select(x), None if weights is None else through_a_select(weights)
+    found = usual(moments.window_moments)(window, *lax.stop_gradient((x, weights)), factor, eps)
+    x = through_a_select(x)
+    weights = None if weights is None else through_a_select(weights * found.weight_scale)
     average = moments.Average(window, weights)
-    mean = results[0]
+    mean, std = found.mean, found.std
     centre = masked(mean, jnp.isfinite(mean))
     # Scaled by 1/4, so that the distances cannot overflow.
     quarter = x * 0.25 - centre * 0.25
     offset = through_a_select(average.of(quarter))
-    if eps is None:
-        return [_moving_with(mean, 4 * offset)]
-    std = results[1]
+    if eps is None or std is None:
+        return moments.Moments(_moving_with(mean, 4 * offset))
     # A root has no derivative at 0.
     unit = jnp.where(std == 0, 1.0, std)
     score = (quarter - offset) * (4 / unit)
@@ -89,7 +91,7 @@ def window_moments(
     score = jnp.where(jnp.abs(score) > largest, largest, score)
     square = average.of(score * score) + jnp.square(eps**0.5 / unit)
     ratio = jnp.sqrt(jnp.where(std == 0, 1.0, square))
-    return [_moving_with(mean, 4 * offset), _moving_with(std, ratio * unit)]
+    return moments.Moments(_moving_with(mean, 4 * offset), _moving_with(std, ratio * unit))
 
 
 def _moving_with(value: Array, formula: Array) -> Array:
