@@ -23,6 +23,7 @@ from jaxpool._rules.formulas import Kernel, Power, SmallPower
 from jaxpool._rules.isolated_sums import isolated_sum
 from jaxpool._rules.max import zero_if_empty
 from jaxpool._rules.mean import window_count
+from jaxpool._rules.squares import PlainSquares
 from jaxpool._windows.plan import Pass, Plan, plan_for
 from jaxpool._windows.window import Window
 
@@ -231,7 +232,20 @@ def _finished(
 def _norm_of_windows(
     backend: Backend, window: Window, x: Array, p: Array, mask: Array | None, *, norm: Norm
 ) -> list[Array]:
-    return [_finished(window, p, mask, norm, *_peak_and_total(backend, window, x, p, mask, norm))]
+    def scaled() -> Array:
+        return _finished(window, p, mask, norm, *_peak_and_total(backend, window, x, p, mask, norm))
+
+    squares = _plain_squares(backend, window, x, mask, norm)
+    return [squares.value(scaled) if squares else scaled()]
+
+
+def _plain_squares(
+    backend: Backend, window: Window, x: Array, mask: Array | None, norm: Norm
+) -> PlainSquares | None:
+    if norm.kernel != SmallPower(2) or not PlainSquares.pays(backend, window):
+        return None
+    elements = norm.elements(x, mask)
+    return PlainSquares(backend, window, elements, norm.divisor(window, mask, elements))
 
 
 @Operation.forward
@@ -242,6 +256,8 @@ def _scaled_norm(
     arguments = (backend, window, x, p, mask, norm)
     peak, total = _in_one_reading(*arguments) or _peak_and_total(*arguments)
     y = _finished(window, p, mask, norm, peak, total)
+    if _plain_squares(backend, window, x, mask, norm):
+        (y,) = _norm_of_windows(window, x, p, mask, norm=norm)
     peak = peak.astype(dtypes.compare_dtype(x.dtype))
     if norm.kernel.absent == -np.inf:
         # `jax_debug_infs` would report an empty window's peak. Its total is 0, so any other serves.
@@ -321,11 +337,22 @@ def _spread_slopes(
 ) -> list[Array]:
     """The gradient in `x`."""
     saved = _Saved(*operands)
+    x, p, mask, peak, _ = saved
+    if squares := _plain_squares(backend, window, x, mask, norm):
+
+        def from_scratch(grad: Array) -> Array:
+            wide = dtypes.widened_as_stored(x)
+            again = _Saved(wide, p, mask, *_peak_and_total(backend, window, wide, p, mask, norm))
+            share = grad * _window_share(window, norm, again)
+            return _spread_shares(backend, window, share, again, norm)
+
+        return [
+            jnp.where(norm.is_free(x, mask), squares.spread(grad, from_scratch), 0).astype(x.dtype)
+        ]
     share = grad * _window_share(window, norm, saved)
     scaled = functools.partial(_spread_shares, backend, window, share, saved, norm)
     if not (short_cut := _short_cut(backend, window, norm)):
         return [scaled()]
-    x, p, mask, peak, _ = saved
     powers = short_cut(backend, window, norm.elements(x, mask), p, norm.floored(peak))
     grad_x = powers.spread(share, lambda: dtypes.widened(scaled()))
     return [jnp.where(norm.is_free(x, mask), grad_x, 0).astype(x.dtype)]

@@ -1,4 +1,4 @@
-"""On one CPU, overlapping Lp windows do without a scale unless their input needs one."""
+"""On one CPU, L2 windows and overlapping Lp windows do without a scale unless their input needs one."""
 
 import functools
 
@@ -104,3 +104,28 @@ def test_only_extreme_input_is_scaled(monkeypatch, size):
     _, grad_x = norms_and_gradient(x, 2.5, 1.0)
     jax.clear_caches()
     assert_equal(np.isnan(grad_x), size > 1)
+
+
+@pairwise(quick=1, strides=[1, 3], dtype=["float32", "bfloat16"], is_masked=[False, True])
+def test_l2_windows_of_any_magnitude_are_accurate_and_leave_each_other_alone(
+    strides, dtype, is_masked
+):
+    row = np.array([1, -0.5, 0, 0, 0, 0, 0.75, 0.25, -1.5, 1e-9])
+    mask = np.arange(10)[None] != 1 if is_masked else None
+    options = {"window_shape": 3, "strides": strides, "axes": 1, "mask": mask}
+
+    @jax.jit
+    def step(x, grad):
+        y, pullback = jax.vjp(lambda x: jaxpool.lp_pool(x, **options), x)
+        return y, pullback(jnp.ones_like(y) * grad)[0]
+
+    usual = step(jnp.asarray([row, row], dtype), jnp.ones((2, 1), dtype))
+    for size in 2.0 ** np.arange(-90, 126, 7):
+        for grad in (2.0**-80, 1, 2.0**120):
+            x = jnp.asarray([row, row * size], dtype)
+            y, grad_x = step(x, jnp.asarray([[1], [grad]], dtype))
+            assert_equal(y[0], usual[0][0])
+            assert_equal(grad_x[0], usual[1][0])
+            close = functools.partial(relatively_close, rtol=4 * float(jnp.finfo(dtype).eps))
+            close(np.asarray(y[1], float), reference.lp_pool(x, **options)[1])
+            close(np.asarray(grad_x[1], float), grad * reference.lp_pool.grad(1, x, **options)[1])
