@@ -223,7 +223,9 @@ def test_a_network_has_no_more_nodes_than_with_flaxs_pools(name):
 @slow
 def test_a_segnet_converts():
     rngs = nnx.Rngs(0)
-    convs = [nnx.Conv(*channels, (3, 3), rngs=rngs) for channels in [(2, 4), (4, 4), (4, 4), (4, 3)]]
+    convs = [
+        nnx.Conv(*channels, (3, 3), rngs=rngs) for channels in [(2, 4), (4, 4), (4, 4), (4, 3)]
+    ]
 
     def segnet(x):
         places = []

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxpool._backends.interface import SUM, Backend
 from jaxpool._windows.plan import Pass, plan_for
+from jaxpool._windows.stencils import Grid
 from jaxpool._windows.window import Window
 
 
@@ -40,8 +41,15 @@ class PlainSquares:
 
     @staticmethod
     def pays(backend: Backend, window: Window) -> bool:
-        """Both ways through a long window would compile slowly."""
-        return backend.branches_on_data and len(plan_for(window).passes) <= len(window.slides)
+        """Only for short windows that overlap or are padded.
+
+        Where windows tile the input a scale is cheap, and both ways through a long one would
+        compile slowly.
+        """
+        stencils = [pass_.stencil for pass_ in plan_for(window).passes]
+        grids = [stencil for stencil in stencils if isinstance(stencil, Grid)]
+        is_costly = any(grid.overlaps or grid.is_padded for grid in grids)
+        return backend.branches_on_data and is_costly and len(stencils) <= len(window.slides)
 
     def value(self, scaled: Callable[[], Array]) -> Array:
         y = self._norms

@@ -107,9 +107,7 @@ class Slide:
             is_wide = any(
                 isinstance(pad, int) and pad >= self.span for pad in (self.low, self.high)
             )
-            return is_wide or (
-                self.is_padded and not is_long_enough(self.length, self.dilation)
-            )
+            return is_wide or (self.is_padded and not is_long_enough(self.length, self.dilation))
         if self.span <= self.low or (self.count - 1) * self.stride >= self.low + self.length:
             return True
         if self.dilation <= self.length:

@@ -1,4 +1,4 @@
-"""On one CPU, L2 windows and overlapping Lp windows do without a scale unless their input needs one."""
+"""On one CPU, overlapping Lp windows, and padded L2 ones, do without a scale until they need one."""
 
 import functools
 
@@ -112,7 +112,7 @@ def test_l2_windows_of_any_magnitude_are_accurate_and_leave_each_other_alone(
 ):
     row = np.array([1, -0.5, 0, 0, 0, 0, 0.75, 0.25, -1.5, 1e-9])
     mask = np.arange(10)[None] != 1 if is_masked else None
-    options = {"window_shape": 3, "strides": strides, "axes": 1, "mask": mask}
+    options = {"window_shape": 3, "strides": strides, "padding": 1, "axes": 1, "mask": mask}
 
     @jax.jit
     def step(x, grad):

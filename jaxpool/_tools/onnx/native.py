@@ -122,7 +122,9 @@ def _pooled(
     """ONNX pools the last axes. The converter cancels these transposes against a convolution's."""
     last = range(-len(window.slides), 0)
     results = nodes(
-        functools.partial(_lower, operator if attributes else f"Global{operator}", window, attributes),
+        functools.partial(
+            _lower, operator if attributes else f"Global{operator}", window, attributes
+        ),
         jnp.moveaxis(x, window.axes, last),
         lengths=dict(zip(last, window.counts, strict=True)),
         also=np.dtype(np.int32) if with_indices else None,

@@ -62,7 +62,9 @@ def _lower_slide(
     def tap(start: int) -> Value:
         # As far from the end as the last tap is from this one.
         stop = start + 1 - slide.span or np.iinfo(np.int64).max
-        return graph.node("Slice", x, *(graph.constant([n]) for n in (start, stop, axis, slide.stride)))
+        return graph.node(
+            "Slice", x, *(graph.constant([n]) for n in (start, stop, axis, slide.stride))
+        )
 
     taps = map(tap, range(0, slide.span, slide.dilation))
     return functools.reduce(functools.partial(graph.node, _OPERATORS[monoid.merge]), taps)

@@ -115,7 +115,9 @@ def first_winners(window: Window, x: Array, mask: Array | None, *, largest: bool
 
     present = x if mask is None else jnp.where(mask, x, worst)
     y, place = _fold(window, _First(present, place), (worst, 0), merge)
-    return Extremum(y if mask is None else masked(y, place != 0), jnp.broadcast_to(place - 1, y.shape))
+    return Extremum(
+        y if mask is None else masked(y, place != 0), jnp.broadcast_to(place - 1, y.shape)
+    )
 
 
 class _Tied(NamedTuple):
