@@ -21,6 +21,7 @@ nav:
       - api/resizing.md
       - api/gradients.md
       - api/models.md
+      - api/onnx.md
       - api/nnx.md
       - api/linen.md
       - api/torch.md

@@ -5,13 +5,11 @@ import sys
 from pathlib import Path
 
 import digits
-import jax
 import numpy as np
 import onnxruntime
-from jax2onnx import to_onnx
 from train_mnist import POOLS, network
 
-import jaxpool
+from jaxpool.onnx import to_onnx
 
 
 def main() -> None:
@@ -24,12 +22,10 @@ def main() -> None:
     training, (images, labels) = digits.load()
     digits.train(model, training, epochs=1)
 
-    # Under JAX 0.12, jax2onnx cannot convert a `jit`, and `nnx.relu` holds one.
-    with jax.disable_jit():
-        # "B" is a batch axis of any length.
-        exported = to_onnx(jaxpool.as_plain_jax(model), [("B", 28, 28, 1)])
+    # "B" is a batch axis of any length.
+    exported = to_onnx(model, [("B", 28, 28, 1)])
     args.output.write_bytes(exported.SerializeToString())
-    print(f"wrote {args.output}")
+    print(f"wrote {args.output}:", ", ".join(node.op_type for node in exported.graph.node))
 
     session = onnxruntime.InferenceSession(args.output, providers=["CPUExecutionProvider"])
     for size in (1, len(images)):

@@ -27,7 +27,7 @@ def to_onnx(fn: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> An
         fn: A function or a model from any library. It needs no wrapper.
         inputs: For each argument, a shape of float32 or a `jax.ShapeDtypeStruct`. A string in a
             shape, such as `"B"`, is a length that is known only at run time.
-        **options: Those of `jax2onnx.to_onnx`, such as `opset`, `input_names` and `return_mode`.
+        options: Those of `jax2onnx.to_onnx`, such as `opset`, `input_names` and `return_mode`.
 
     Returns:
         What `jax2onnx.to_onnx` returns: by default, an `onnx.ModelProto`.

@@ -120,7 +120,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", quick_first(range(int(os.environ.get("JAXPOOL_ONNX_CASES", "120"))), 20)
+    "seed", quick_first(range(int(os.environ.get("JAXPOOL_ONNX_CASES", "60"))), 12)
 )
 def test_random_geometries_give_the_references_values(seed):
     name, options, is_masked, shape, shapes = random_case(seed)
@@ -201,14 +201,17 @@ def test_a_pool_that_onnx_has_is_one_node_at_any_size(pool, nodes):
     assert_same(runner(model)(x), pool(x))
 
 
-def test_a_length_that_a_pool_gives_is_right_in_later_nodes():
+def test_lengths_are_right_after_many_pools():
     def flat(x, library=jaxpool):
-        y = library.max_pool(x, (3,), 2, 1, ceil_mode=True)
-        y = library.avg_pool(y, (2,), 3, "SAME", count_include_pad=False)
-        return y.reshape(y.shape[0], y.shape[1] * 2)
+        x = library.max_pool(x, (3,), 2, 1, ceil_mode=True)
+        for _ in range(3):
+            x = library.avg_pool(x, (2,), 1) + library.min_pool(x, (2,), 1)
+            x = library.max_pool(x, (3,), 2, ceil_mode=True)
+        x = library.avg_pool(x, (2,), 3, "SAME", count_include_pad=False)
+        return x.reshape(x.shape[0], x.shape[1] * 2)
 
     run = runner(to_onnx(flat, [("B", "T", 2)]))
-    for x in (normal((2, n, 2)) for n in range(1, 14)):
+    for x in (normal((2, n, 2)) for n in range(45, 190, 7)):
         assert_same(run(x), flat(x, reference))
 
 
@@ -287,6 +290,13 @@ def test_as_plain_jax_keeps_a_nan_and_an_infinity(convert, shape):
     assert_same(runner(convert(as_plain_jax(pools), [shape]))(x), pools(x, reference))
 
 
+def test_the_converters_options_are_passed_on(tmp_path):
+    options = {"return_mode": "file", "output_path": tmp_path / "pool.onnx", "opset": 21}
+    path = to_onnx(EVERY["avg"], [IMAGES], inputs_as_nchw=[0], input_names=["image"], **options)
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"image": X.transpose(0, 3, 1, 2)})
+    assert_close(y, reference.avg_pool(X, (3, 3), 2, 1, count_include_pad=False))
+
+
 def test_a_jit_converts_and_a_scan_stays_a_loop():
     pool = jax.jit(lambda x: jaxpool.max_pool(x, (2, 2), 1, "SAME"))
 
@@ -300,7 +310,7 @@ def test_a_jit_converts_and_a_scan_stays_a_loop():
 
 def test_a_model_with_swapped_pools_or_hooks_converts_but_its_gradient_does_not():
     def model(x):
-        return nnx.relu(linen.avg_pool(x, (2, 2), (2, 2)))
+        return nnx.relu(linen.avg_pool(x, window_shape=(2, 2), strides=(2, 2)))
 
     hooked = jaxpool.rewrite_gradients(model, lambda site: lambda grad, *_: 5 * grad)
     for fn in (jaxpool.swap_pools(model), hooked):

@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from test_package import PUBLIC, public_fields
+from test_package import HAS_ONNX, PUBLIC, public_fields
 
 ROOT = Path(__file__).parents[1]
 PAGES = "\n".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
@@ -59,7 +59,8 @@ def test_a_public_name_has_a_whole_entry(path):
     described = re.findall(r"\w+", " ".join(re.findall(r"`[^`]*`|\n +\w+: ", text)))
     for call in calls(value):
         for parameter in inspect.signature(call).parameters.values():
-            assert parameter.kind != parameter.VAR_KEYWORD
+            # The options of `to_onnx` are another library's.
+            assert parameter.kind != parameter.VAR_KEYWORD or name == "to_onnx"
             # `parent` and `name` are Linen's own.
             if parameter.name not in ("self", "parent", "name"):
                 assert parameter.name in described
@@ -74,7 +75,8 @@ def test_each_of_our_types_in_a_public_signature_has_an_entry():
         definitions |= {n.name: n for n in ast.parse(source).body if isinstance(n, ast.ClassDef)}
 
     used = set()
-    for value in map(pkgutil.resolve_name, {*NAMES, *ENTRIES}):
+    entries = [entry for entry in ENTRIES if HAS_ONNX or ".onnx." not in entry]
+    for value in map(pkgutil.resolve_name, {*NAMES, *entries}):
         if not inspect.isfunction(value) and not dataclasses.is_dataclass(value):
             continue
         if inspect.isclass(value) and value.__module__ in ("jaxpool", "jaxpool._stored"):

@@ -26,6 +26,8 @@ pytestmark = pytest.mark.usefixtures("quick_compiler")
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "CONTRIBUTING.md"]
 MODULES = [info.name for info in pkgutil.walk_packages(jaxpool.__path__, "jaxpool.")]
+# Its example runs in `onnx_cases.py`, in a process of its own.
+MODULES.remove("jaxpool.onnx")
 NEEDS_TORCH = "jaxpool._tools.ports.compare"
 
 

@@ -50,6 +50,7 @@ def test_the_demos_flags_train_too(mlxtend, flags):
 def test_the_exported_network_predicts_as_jax_does(mlxtend, tmp_path):
     output = finish(start("export_onnx", "--output", tmp_path / "digits.onnx"))
     assert numbers("batch of#:# predictions", output).tolist() == [[1, 1], [1000, 1000]]
+    assert output.count("MaxPool") == 2
     assert numbers("onnxruntime:#%", output).item() > 80
 
 

@@ -2,6 +2,7 @@ import ast
 import dataclasses
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 import os
 import subprocess
@@ -18,6 +19,9 @@ import jaxpool
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["", ".nnx", ".linen", ".compat.torch", ".compat.flax", ".reference", ".compat.torch_nn"]
+# A GPU machine may lack the onnx extra. CI may not.
+HAS_ONNX = bool(os.environ.get("CI") or importlib.util.find_spec("jax2onnx"))
+PUBLIC += [".onnx"] * HAS_ONNX
 X = jax.ShapeDtypeStruct((2, 8, 8, 1), "float32")
 
 
@@ -51,11 +55,12 @@ def public_api():
 
 
 def test_public_names_and_signatures_are_as_released():
-    assert list(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+    released = (ROOT / "tests/public_api.txt").read_text().splitlines()
+    assert list(public_api()) == [line for line in released if HAS_ONNX or ".onnx." not in line]
 
 
 LAYOUT = [
-    ["__init__.py", "nnx.py", "linen.py", "compat"],
+    ["__init__.py", "nnx.py", "linen.py", "onnx.py", "compat"],
     *([part] for part in ["_layers", "_tools", "_sites", "_hosts", "_pools", "_rules"]),
     *([part] for part in ["_primitive", "_backends", "_windows", "_arguments", "_stored.py"]),
 ]

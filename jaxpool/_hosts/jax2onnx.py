@@ -22,25 +22,24 @@ Value = Any
 # `lowering(graph, eqn, *operands)` adds nodes to the graph, and returns the equation's results.
 Lowering = Callable[..., Value | Sequence[Value]]
 
-_JAXS_OWN = [(module, dict(vars(module))) for module in (jnp, lax)]
+_JAXS_JNP, _JAXS_LAX = dict(vars(jnp)), dict(vars(lax))
+
+
+@contextlib.contextmanager
+def _changed(names: dict[str, Any], /, **values: Any) -> Iterator[None]:
+    before = {name: names[name] for name in values}
+    names.update(values)
+    try:
+        yield
+    finally:
+        names.update(before)
 
 
 @contextlib.contextmanager
 def unpatched() -> Iterator[None]:
     """Inside, `jnp` and `lax` are JAX's own again. The converter's differ, in dtypes for one."""
-    patches = [
-        (module, name, own, vars(module)[name])
-        for module, names in _JAXS_OWN
-        for name, own in names.items()
-        if vars(module)[name] is not own
-    ]
-    for module, name, own, _ in patches:
-        setattr(module, name, own)
-    try:
+    with _changed(vars(jnp), **_JAXS_JNP), _changed(vars(lax), **_JAXS_LAX):
         yield
-    finally:
-        for module, name, _, patch in patches:
-            setattr(module, name, patch)
 
 
 class Graph:
@@ -143,7 +142,7 @@ def register(name: str, lowering: Lowering) -> None:
     """Have every conversion use `lowering` for our primitive `name`."""
     from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY
 
-    PLUGIN_REGISTRY[name] = _Plugin(lowering)  # type: ignore[assignment]
+    PLUGIN_REGISTRY[name] = _Plugin(lowering)
 
 
 def _inlined_jit(graph: Graph, eqn: Equation, *operands: Value) -> list[Value]:
@@ -151,16 +150,26 @@ def _inlined_jit(graph: Graph, eqn: Equation, *operands: Value) -> list[Value]:
 
 
 def convert(fn: Callable[..., Any], inputs: Any, **options: Any) -> Any:
-    """`jax2onnx.to_onnx`, with two of its faults mended."""
-    import jax2onnx
+    """`jax2onnx.to_onnx`, with three of its faults mended while it runs."""
+    from jax2onnx import user_interface
     from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY, import_all_plugins
 
-    # Its plugins replace this for good, by a function that refuses `jnp.cumsum(x, 0)`.
-    cumsum = jnp.cumsum
-    import_all_plugins()
-    # Its own plugin for `jit` fails under JAX 0.12. Turning `jit` off would unroll every `scan`.
-    own, PLUGIN_REGISTRY["jit"] = PLUGIN_REGISTRY["jit"], _Plugin(_inlined_jit)  # type: ignore[assignment]
-    try:
-        return jax2onnx.to_onnx(fn, inputs, **options)
-    finally:
-        PLUGIN_REGISTRY["jit"], jnp.cumsum = own, cumsum
+    postprocess = user_interface.postprocess_ir_model
+
+    def without_inner_shapes(model: Any, **options: Any) -> None:
+        # When it cancels the transposes after a batch normalisation, it leaves the shapes between
+        # them as they were, and onnxruntime refuses a ResNet. A runtime infers them anyway.
+        postprocess(model, **options)
+        for value in (value for node in model.graph for value in node.outputs):
+            if not value.is_graph_output():
+                value.shape = None
+
+    # Importing its plugins replaces `jnp.cumsum` for good, by one that refuses `jnp.cumsum(x, 0)`.
+    with _changed(vars(jnp), cumsum=jnp.cumsum):
+        import_all_plugins()
+        with (
+            # Its plugin for `jit` fails under JAX 0.12. With `jit` off, a `scan` would be unrolled.
+            _changed(PLUGIN_REGISTRY, jit=_Plugin(_inlined_jit)),
+            _changed(vars(user_interface), postprocess_ir_model=without_inner_shapes),
+        ):
+            return user_interface.to_onnx(fn, inputs, **options)

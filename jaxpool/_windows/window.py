@@ -200,9 +200,10 @@ def output_length(length: int, span: int, stride: int, low: int, high: int, ceil
     room = length + low + high - span
     if not ceil_mode:
         return room // stride + 1
-    last = ceil_div(room, stride)
     if not isinstance(length, int):
-        return jax.core.min_dim(last + 1, ceil_div(length + low, stride))
+        # As below, in a form that JAX can still reason about after several pools.
+        return (length + low - 1 + jax.core.min_dim(high - span + stride, 0)) // stride + 1
+    last = ceil_div(room, stride)
     return last if last * stride >= length + low else last + 1
 
 

@@ -32,6 +32,13 @@ def test_no_rule_imports_a_platforms_back_end():
         assert not set(imported_back_ends(file)) - SHARED, file
 
 
+def test_no_rule_asks_which_tool_is_tracing_it():
+    for file in [*PACKAGE.glob("_rules/*.py"), *PACKAGE.glob("_pools/*.py")]:
+        nodes = ast.walk(ast.parse(file.read_text()))
+        imports = (n for n in nodes if getattr(n, "module", None) == "jaxpool._arguments.mode")
+        assert {alias.name for n in imports for alias in n.names} <= {"replaceable"}, file
+
+
 @pytest.mark.parametrize("order", [1, 2, 3])
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
 def test_only_a_cpu_isolates_a_sum_and_at_every_order(derivative, order):

@@ -2,21 +2,27 @@
 
 import concurrent.futures
 import functools
-import json
 import pickle
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from helpers import EVERY, assert_close, assert_equal, f32, normal, tied
+from helpers import (
+    EVERY,
+    NOT_LINEAR,
+    assert_close,
+    assert_equal,
+    f32,
+    normal,
+    tied,
+    value_and_gradient,
+    weights,
+)
 from jax.experimental import checkify, jet
-from tiers import ONE_PER_RULE, quick_first, quick_only, slow
+from tiers import ONE_PER_RULE, quick_first, quick_only
 
 import jaxpool
 import jaxpool.linen
@@ -87,15 +93,19 @@ def test_a_sum_of_products_is_right_with_no_barrier(fast_code):
     assert_close(mean(a, b), b @ a.T / 64)
 
 
-def test_taylor_series_go_through():
+@pytest.mark.parametrize("around", quick_first([jax.jit, lambda fn: fn]), ids=["jit", "eager"])
+def test_taylor_series_go_through(around):
     def series(pool):
-        y, terms = jet.jet(as_plain_jax(pool), (f32([3, 4]),), ((f32([1, 0]), f32([0, 0])),))
+        y, terms = jet.jet(
+            around(as_plain_jax(pool)), (f32([3, 4]),), ((f32([1, 0]), f32([0, 0])),)
+        )
         return np.ravel([y, *terms])
 
     assert_close(series(lambda x: jaxpool.avg_pool(x * x, 2, axes=0)), [12.5, 3, 1])
     assert_close(series(lambda x: jaxpool.max_pool(-x * x, 2, axes=0)), [-9, -6, -2])
     assert_close(series(lambda x: jaxpool.lp_pool(x, 2, axes=0)), [5, 3 / 5, 16 / 125])
     assert_close(series(lambda x: jaxpool.global_max_pool(-x * x, 0)), [-9, -6, -2])
+    assert_close(series(lambda x: jaxpool.global_stats_pool(x, 0, eps=0)[1]), [0.5, -0.5, 0])
 
 
 def test_checkify_sees_the_nan_that_an_average_makes():
@@ -116,13 +126,114 @@ def test_calls_outside_are_as_before():
     assert unusual_operations(pool) == unusual_operations(lambda x: pool(x)) == before
 
 
-def test_swaps_and_hooks_just_call_their_function():
-    def loss(x):
-        return linen.max_pool(x, (2,)).sum()
+def test_three_ties_get_a_third_each_or_the_first_gets_all():
+    for ties, wanted in {"split": [0, 1 / 3, 1 / 3, 1 / 3], "first": [0, 1, 0, 0]}.items():
+        for top in (7, np.inf):
+            x, pool = f32([1, top, top, top]), functools.partial(jaxpool.max_pool, ties=ties)
 
-    hooked = jaxpool.rewrite_gradients(loss, lambda site: lambda grad_input, *_: 5 * grad_input)
-    for fn in (jaxpool.swap_pools(loss, ties="split"), hooked):
-        assert_equal(jax.grad(as_plain_jax(fn))(jnp.ones((2, 1))), [[1], [0]])
+            def loss(x, pool=pool):
+                return pool(x, 4, axes=0)[0]
+
+            assert_close(jax.grad(as_plain_jax(loss))(x), wanted)
+            assert_close(as_plain_jax(jax.grad(loss))(x), wanted)
+            assert_close(jax.jacfwd(jax.jit(as_plain_jax(loss)))(x), wanted)
+
+
+_LONG = {"window_shape": (19, 5), "strides": 1, "padding": (9, 2), "mask": X > -1}
+_SEGMENTS = {"segment_ids": np.array([2, 0, 2, -1, 4, 0, 2, 3]), "num_segments": 5, "axis": 1}
+
+
+@pytest.mark.parametrize("ties", ["split", "first"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    quick_first(
+        [
+            ("median_pool", {"window_shape": (2, 2), "padding": 1}),
+            ("global_max_pool", {"axes": (1, 2), "mask": X > -1}),
+            ("max_pool", {"window_shape": (3, 3), "strides": 2, "padding": 1}),
+            ("min_pool", _LONG),
+            ("adaptive_max_pool", {"output_shape": (3, 5)}),
+            ("segment_max_pool", _SEGMENTS),
+        ],
+        2,
+    ),
+)
+def test_tie_rules_hold_at_nan_and_infinity_too(name, options, ties):
+    pool = as_plain_jax(functools.partial(getattr(jaxpool, name), ties=ties, **options))
+    y, grad = jax.jit(functools.partial(value_and_gradient, pool))(AWKWARD)
+    loops = getattr(reference, name)
+    assert_equal(y, loops(AWKWARD, **options))
+    assert_close(grad, loops.grad(weights(y.shape), AWKWARD, ties=ties, **options))
+
+
+SMOOTH = NOT_LINEAR | {
+    "lp 1": lambda x: jaxpool.lp_pool(x, (2, 2), 1, p=1),
+    "lp, long": lambda x: jaxpool.lp_pool(x, (17,), 1, 16),
+    "lp, traced 2": lambda x: jaxpool.lp_pool(x, (2, 2), p=2 + x[0, 0, 0, 0]),
+    "weights": lambda x: sum(jaxpool.global_stats_pool(x, (1, 2), weights=x[::-1, :, :, :1] ** 2)),
+    "unpool": EVERY["unpool"],
+}
+
+
+@pytest.mark.parametrize("name", quick_only(SMOOTH, ["lp", "deviation"]))
+def test_two_orders_of_derivative_are_the_usual_ones_at_zeros_and_ties(name):
+    def derivatives(pool):
+        def gradient(x):
+            return value_and_gradient(pool, x)[1]
+
+        return jax.jit(lambda x: jax.jvp(gradient, (x,), (X,)))
+
+    x = np.maximum(tied(X.shape), 0)
+    x[0, :4] = 0
+    assert not unusual_operations(derivatives(as_plain_jax(SMOOTH[name])))
+    got, wanted = derivatives(as_plain_jax(SMOOTH[name]))(x), derivatives(SMOOTH[name])(x)
+    for a, b in zip(got, wanted, strict=True):
+        assert_close(a, b, atol=2e-5 * np.abs(wanted[0]).max())
+
+
+@pytest.mark.parametrize(
+    ("pool", "wanted"),
+    [
+        (jaxpool.lp_pool, [0, 0.5**0.5, 0.5**0.5]),
+        (functools.partial(jaxpool.lp_pool, p=1), [1, 1, 1]),
+        (jaxpool.logsumexp_pool, [0, 0.5, 0.5]),
+    ],
+)
+def test_infinite_elements_share_a_smooth_pools_gradient(pool, wanted):
+    grad = jax.jit(jax.grad(as_plain_jax(lambda x: pool(x, 3, axes=0)[0])))
+    assert_close(grad(f32([1, np.inf, np.inf])), wanted)
+
+
+def test_a_sliding_maximum_over_a_symbolic_length_still_has_no_gradient():
+    grad = jax.grad(as_plain_jax(lambda x: jaxpool.max_pool(x, 2, axes=0).sum()))
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2*t"), np.float32)
+    with pytest.raises(TypeError, match="no gradient"):
+        jax.eval_shape(grad, x)
+
+
+@pytest.mark.parametrize("around", quick_first([lambda fn: fn, jax.jit]), ids=["eager", "jit"])
+def test_swaps_and_hooks_hold_inside_and_outside(around):
+    swap = functools.partial(jaxpool.swap_pools, ties="split")
+    hook = functools.partial(
+        jaxpool.rewrite_gradients, hook_for=lambda site: lambda grad, *_: 5 * grad
+    )
+    flaxs = around(lambda x: linen.max_pool(x, (2,)).sum())
+    ours = around(lambda x: jaxpool.max_pool(x, (2,)).sum())
+    x = jnp.ones((2, 1))
+    for tool, loss, wanted in [(swap, flaxs, 0.5), (hook, ours, 2.5)]:
+        for fn in (tool(loss), as_plain_jax(tool(loss)), tool(as_plain_jax(loss))):
+            assert_equal(jax.grad(fn)(x), [[wanted]] * 2)
+        assert not unusual_operations(jax.grad(as_plain_jax(tool(loss))), x)
+
+
+def test_an_eager_vmap_compiles_only_once(caplog):
+    pool, x = jax.vmap(as_plain_jax(lambda x: jaxpool.max_pool(x, 2, axes=0))), normal((3, 14))
+    with jax.log_compiles():
+        pool(x)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        assert_equal(pool(x), x.reshape(3, 7, 2).max(-1))
+    assert "Compiling" not in caplog.text
 
 
 def test_a_model_stays_a_model():
@@ -133,15 +244,3 @@ def test_a_model_stays_a_model():
     assert not unusual_operations(pickle.loads(pickle.dumps(as_plain_jax(OTHERS["nnx"]))))
     with pytest.raises(TypeError, match="fn"):
         as_plain_jax(3)
-
-
-@slow
-def test_onnxruntime_gives_each_pools_values_but_for_those_that_the_manual_lists():
-    script = Path(__file__).parents[1] / "to_onnx.py"
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    outcomes, is_clean = json.loads(run.stdout.splitlines()[-1])
-    others = {name: outcome for name, outcome in outcomes.items() if outcome != "same"}
-    assert others.keys() == {"fractional", "unpool", "segments by row"}, others
-    assert all(outcome.startswith("refused") for outcome in others.values())
-    assert is_clean

@@ -18,7 +18,7 @@ from jaxpool._tools.plain.extrema import first_winners
 from jaxpool._windows.geometry import Slide
 from jaxpool._windows.stencils import Grid
 
-_OPERATORS = {lax.max: "Max", lax.min: "Min", lax.add: "Add"}
+_OPERATORS: dict[Any, str] = {lax.max: "Max", lax.min: "Min", lax.add: "Add"}
 
 
 def extremum(search: Any, x: Array, members: Any, ties: str, with_indices: bool) -> Extremum:

@@ -61,7 +61,11 @@ _PORTABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     Segments.sum: scatters.segment_sum,
     Segments.count_by_id: scatters.count_by_id,
 }
-_NATIVE = _PORTABLE | {winners.extremum: native.extremum, mean.window_mean: native.window_mean}
+_NATIVE: dict[Callable[..., Any], Callable[..., Any]] = {
+    **_PORTABLE,
+    winners.extremum: native.extremum,
+    mean.window_mean: native.window_mean,
+}
 
 
 def for_one_conversion(*, with_onnx_pools: bool) -> Mode:

@@ -1,4 +1,4 @@
-"""Unpooling, segments and gathers, by ONNX's `ScatterElements` and `GatherElements`."""
+"""Unpooling, segments and padding with copies, by ONNX's scatter and gathers."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from jaxpool._windows.slicing import along, pad
 
 def _alike(x: Array, places: Array, axis: int) -> list[Array]:
     """Both, broadcast along every other axis."""
-    others = (a.shape[:axis] + (1,) + a.shape[axis + 1 :] for a in (x, places))
+    others = ((*a.shape[:axis], 1, *a.shape[axis + 1 :]) for a in (x, places))
     shape = jnp.broadcast_shapes(*others)
     return [
         jnp.broadcast_to(a, (*shape[:axis], a.shape[axis], *shape[axis + 1 :]))

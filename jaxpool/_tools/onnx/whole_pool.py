@@ -1,6 +1,7 @@
 """Each call of a pool as one equation, so that whatever cannot be converted has the pool's name."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -17,10 +18,25 @@ from jaxpool._tools.onnx.operations import LOWERINGS
 
 _POOL = Primitive("jaxpool_onnx_pool")
 _POOL.multiple_results = True
-_POOL.def_abstract_eval(lambda *types, name, body: body.out_avals)
 
 # onnxruntime has no kernels, or too few, for the others.
 _DTYPES = ("bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64")
+
+
+@_POOL.def_abstract_eval
+def _result_types(*types: Any, name: str, body: Program) -> list[Any]:
+    return [aval.update(shape=tuple(map(_named, aval.shape))) for aval in body.out_avals]
+
+
+def _named(length: Any) -> Any:
+    """A new symbol, the same for equal lengths, in place of one that holds a maximum.
+
+    JAX reasons about each of a maximum's cases, so after three such pools it would take minutes.
+    """
+    if "max(" not in str(length):
+        return length
+    symbol = f"pooled_{hashlib.sha256(str(length).encode()).hexdigest()[:8]}"
+    return jax.export.symbolic_shape(symbol, scope=length.scope)[0]
 
 
 @contextmanager
