@@ -226,6 +226,13 @@ def test_swaps_and_hooks_hold_inside_and_outside(around):
         assert not unusual_operations(jax.grad(as_plain_jax(tool(loss))), x)
 
 
+def test_a_report_sees_a_plain_pool_but_counts_no_ties_in_it():
+    loss = as_plain_jax(lambda x: jaxpool.max_pool(x, 2, axes=0).sum())
+    (row,) = jaxpool.gradient_report(loss, f32([5, 5])).rows
+    assert row.tie_share is None
+    assert_equal(row.grad_input, [0.5, 0.5])
+
+
 def test_an_eager_vmap_compiles_only_once(caplog):
     pool, x = jax.vmap(as_plain_jax(lambda x: jaxpool.max_pool(x, 2, axes=0))), normal((3, 14))
     with jax.log_compiles():

@@ -16,7 +16,14 @@ from jaxpool._windows.window import Window
 
 def can_count_ties(found: Found) -> bool:
     is_extremum = "max_pool" in found.site.kind or "min_pool" in found.site.kind
-    return is_extremum and (found.site.is_jaxpool or foreign_window(found) is not None)
+    return is_extremum and (_holds_an_operation(found.eqn) or foreign_window(found) is not None)
+
+
+def _holds_an_operation(eqn: Any) -> bool:
+    """Each of our pools does, except under `as_plain_jax`."""
+    if jaxprs.only_calls(eqn):
+        return any(map(_holds_an_operation, jaxprs.jaxpr_of(jaxprs.bodies(eqn)[0]).eqns))
+    return operation_of(eqn.primitive) is not None
 
 
 def tie_share(found: Found, operands: list[Any]) -> Array:
