@@ -120,7 +120,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", quick_first(range(int(os.environ.get("JAXPOOL_ONNX_CASES", "60"))), 12)
+    "seed", quick_first(range(int(os.environ.get("JAXPOOL_ONNX_CASES", "60"))), 8)
 )
 def test_random_geometries_give_the_references_values(seed):
     name, options, is_masked, shape, shapes = random_case(seed)
@@ -155,7 +155,7 @@ POOLS = EVERY | {
 }
 
 
-@pytest.mark.parametrize("name", quick_only(POOLS, ["lp", "unpool", "segments by row"]))
+@pytest.mark.parametrize("name", quick_only(POOLS, ["unpool"]))
 def test_every_pool_gives_jaxs_values(name):
     pool = jax.jit(lambda x: POOLS[name](x))
     run = runner(to_onnx(pool, [IMAGES]))
@@ -201,6 +201,7 @@ def test_a_pool_that_onnx_has_is_one_node_at_any_size(pool, nodes):
     assert_same(runner(model)(x), pool(x))
 
 
+@slow
 def test_lengths_are_right_after_many_pools():
     def flat(x, library=jaxpool):
         x = library.max_pool(x, (3,), 2, 1, ceil_mode=True)
@@ -215,7 +216,8 @@ def test_lengths_are_right_after_many_pools():
         assert_same(run(x), flat(x, reference))
 
 
-@pytest.mark.parametrize("name", quick_first(onnx_export.NETWORKS))
+@slow
+@pytest.mark.parametrize("name", onnx_export.NETWORKS)
 def test_a_network_has_no_more_nodes_than_with_flaxs_pools(name):
     ours, flaxs = onnx_export.converted(name, ("B", 16, 16, 3))
     assert operators(ours).total() <= operators(flaxs).total()
@@ -278,6 +280,7 @@ def test_a_long_segment_of_any_length_is_summed_accurately():
     assert_close(run(np.full(10**6, 0.1, np.float32), np.ones(10**6, np.int32))[0], [0, 0.1])
 
 
+@slow
 @pytest.mark.parametrize("convert", [to_onnx, jax2onnx.to_onnx])
 @pytest.mark.parametrize("shape", [(1, 4, 4, 1), ("B", "H", "W", 1)])
 def test_as_plain_jax_keeps_a_nan_and_an_infinity(convert, shape):
@@ -290,6 +293,7 @@ def test_as_plain_jax_keeps_a_nan_and_an_infinity(convert, shape):
     assert_same(runner(convert(as_plain_jax(pools), [shape]))(x), pools(x, reference))
 
 
+@slow
 def test_the_converters_options_are_passed_on(tmp_path):
     options = {"return_mode": "file", "output_path": tmp_path / "pool.onnx", "opset": 21}
     path = to_onnx(EVERY["avg"], [IMAGES], inputs_as_nchw=[0], input_names=["image"], **options)
@@ -297,6 +301,7 @@ def test_the_converters_options_are_passed_on(tmp_path):
     assert_close(y, reference.avg_pool(X, (3, 3), 2, 1, count_include_pad=False))
 
 
+@slow
 def test_a_jit_converts_and_a_scan_stays_a_loop():
     pool = jax.jit(lambda x: jaxpool.max_pool(x, (2, 2), 1, "SAME"))
 
@@ -308,6 +313,7 @@ def test_a_jit_converts_and_a_scan_stays_a_loop():
     assert_same(runner(converted)(X), reference.max_pool(X, (6, 6), 1, [(0, 5)] * 2) - 3)
 
 
+@slow
 def test_a_model_with_swapped_pools_or_hooks_converts_but_its_gradient_does_not():
     def model(x):
         return nnx.relu(linen.avg_pool(x, window_shape=(2, 2), strides=(2, 2)))

@@ -22,7 +22,7 @@ from helpers import (
     weights,
 )
 from jax.experimental import checkify, jet
-from tiers import ONE_PER_RULE, quick_first, quick_only
+from tiers import ONE_PER_RULE, quick_first, quick_only, slow
 
 import jaxpool
 import jaxpool.linen
@@ -93,6 +93,19 @@ def test_a_sum_of_products_is_right_with_no_barrier(fast_code):
     assert_close(mean(a, b), b @ a.T / 64)
 
 
+@slow
+def test_the_gradient_of_shared_weights_is_right_with_no_barrier(fast_code):
+    x, w = normal((256, 64, 256)), np.abs(normal((256, 64, 1), 1))
+
+    def loss(w):
+        return (jaxpool.global_avg_pool(x, 1, weights=w) * x[:, 0]).sum()
+
+    total = w.sum(1, keepdims=True, dtype=float)
+    mean = (x * w).sum(1, keepdims=True, dtype=float) / total
+    wanted = ((x - mean) * x[:, :1]).sum(-1, keepdims=True) / total
+    assert_close(jax.jit(jax.grad(as_plain_jax(loss)))(w), wanted, atol=1e-5)
+
+
 @pytest.mark.parametrize("around", quick_first([jax.jit, lambda fn: fn]), ids=["jit", "eager"])
 def test_taylor_series_go_through(around):
     def series(pool):
@@ -106,6 +119,8 @@ def test_taylor_series_go_through(around):
     assert_close(series(lambda x: jaxpool.lp_pool(x, 2, axes=0)), [5, 3 / 5, 16 / 125])
     assert_close(series(lambda x: jaxpool.global_max_pool(-x * x, 0)), [-9, -6, -2])
     assert_close(series(lambda x: jaxpool.global_stats_pool(x, 0, eps=0)[1]), [0.5, -0.5, 0])
+    swapped = jaxpool.swap_pools(lambda x: linen.max_pool(linen.leaky_relu(x)[:, None], (2,))[0])
+    assert_close(series(swapped), [4, 0, 0])
 
 
 def test_checkify_sees_the_nan_that_an_average_makes():
@@ -126,17 +141,17 @@ def test_calls_outside_are_as_before():
     assert unusual_operations(pool) == unusual_operations(lambda x: pool(x)) == before
 
 
-def test_three_ties_get_a_third_each_or_the_first_gets_all():
-    for ties, wanted in {"split": [0, 1 / 3, 1 / 3, 1 / 3], "first": [0, 1, 0, 0]}.items():
+@pytest.mark.parametrize(
+    ("ties", "wanted"), [("split", [0, 1 / 3, 1 / 3, 1 / 3]), ("first", [0, 1, 0, 0])]
+)
+def test_three_ties_get_a_third_each_or_the_first_gets_all(ties, wanted):
+    def loss(x):
+        return jaxpool.max_pool(x, 4, axes=0, ties=ties)[0]
+
+    outside, inside = jax.grad(as_plain_jax(loss)), as_plain_jax(jax.grad(loss))
+    for derivative in map(jax.jit, (outside, inside, jax.jacfwd(as_plain_jax(loss)))):
         for top in (7, np.inf):
-            x, pool = f32([1, top, top, top]), functools.partial(jaxpool.max_pool, ties=ties)
-
-            def loss(x, pool=pool):
-                return pool(x, 4, axes=0)[0]
-
-            assert_close(jax.grad(as_plain_jax(loss))(x), wanted)
-            assert_close(as_plain_jax(jax.grad(loss))(x), wanted)
-            assert_close(jax.jacfwd(jax.jit(as_plain_jax(loss)))(x), wanted)
+            assert_close(derivative(f32([1, top, top, top])), wanted)
 
 
 _LONG = {"window_shape": (19, 5), "strides": 1, "padding": (9, 2), "mask": X > -1}
@@ -154,8 +169,7 @@ _SEGMENTS = {"segment_ids": np.array([2, 0, 2, -1, 4, 0, 2, 3]), "num_segments":
             ("min_pool", _LONG),
             ("adaptive_max_pool", {"output_shape": (3, 5)}),
             ("segment_max_pool", _SEGMENTS),
-        ],
-        2,
+        ]
     ),
 )
 def test_tie_rules_hold_at_nan_and_infinity_too(name, options, ties):
@@ -175,7 +189,7 @@ SMOOTH = NOT_LINEAR | {
 }
 
 
-@pytest.mark.parametrize("name", quick_only(SMOOTH, ["lp", "deviation"]))
+@pytest.mark.parametrize("name", quick_only(SMOOTH, ["lp"]))
 def test_two_orders_of_derivative_are_the_usual_ones_at_zeros_and_ties(name):
     def derivatives(pool):
         def gradient(x):
@@ -211,7 +225,7 @@ def test_a_sliding_maximum_over_a_symbolic_length_still_has_no_gradient():
         jax.eval_shape(grad, x)
 
 
-@pytest.mark.parametrize("around", quick_first([lambda fn: fn, jax.jit]), ids=["eager", "jit"])
+@pytest.mark.parametrize("around", quick_first([jax.jit, lambda fn: fn]), ids=["jit", "eager"])
 def test_swaps_and_hooks_hold_inside_and_outside(around):
     swap = functools.partial(jaxpool.swap_pools, ties="split")
     hook = functools.partial(
@@ -226,6 +240,7 @@ def test_swaps_and_hooks_hold_inside_and_outside(around):
         assert not unusual_operations(jax.grad(as_plain_jax(tool(loss))), x)
 
 
+@slow
 def test_a_report_sees_a_plain_pool_but_counts_no_ties_in_it():
     loss = as_plain_jax(lambda x: jaxpool.max_pool(x, 2, axes=0).sum())
     (row,) = jaxpool.gradient_report(loss, f32([5, 5])).rows

@@ -1,12 +1,13 @@
 """All that a pool does differently under `as_plain_jax`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxpool._arguments import dtypes
-from jaxpool._arguments.mode import Mode
+from jaxpool._arguments.mode import Mode, usual
 from jaxpool._backends import barriers
 from jaxpool._backends.ordinary import ORDINARY
 from jaxpool._backends.segments import Segments
@@ -16,6 +17,7 @@ from jaxpool._rules import formulas, median, moments, norm, winners
 from jaxpool._rules.isolated_sums import with_isolated_gradient
 from jaxpool._tools.plain import extrema, smooth
 from jaxpool._tools.plain.median import median_of_floats
+from jaxpool._tools.swap.swap import Swapper
 
 
 def unchanged(first: Any, *rest: Any) -> Any:
@@ -28,10 +30,15 @@ def _without_jit(name: str, call: Callable[[], Any]) -> Any:
         return call()
 
 
+def _swap_pools_alone(swapper: Swapper, /, *args: Any, **kwargs: Any) -> Any:
+    """The lighter rule of an activation is a custom one, and changes no derivative."""
+    return usual(Swapper.__call__)(dataclasses.replace(swapper, activations=False), *args, **kwargs)
+
+
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    as_one_pool: _without_jit,
     # No primitive of ours.
     inline_backend: lambda: ORDINARY,
-    as_one_pool: _without_jit,
     # No barrier.
     barriers.not_folded: unchanged,
     barriers.between_barriers: lambda fn, *args: fn(*args),
@@ -48,5 +55,6 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     moments.window_moments: smooth.window_moments,
     with_isolated_gradient: lambda window, x: x,
     moments.recomputed: unchanged,
+    Swapper.__call__: _swap_pools_alone,
 }
 PLAIN = Mode(_REPLACEMENTS)

@@ -40,9 +40,8 @@ def norm_rule(static: Any, operands: tuple[Array, ...], mask: Array | None) -> t
     if kernel == SmallPower(1):
         # Unlike abs, this has no gradient at 0.
         total = window_sum(window, elements * jnp.sign(elements)) / divisor
-        return _moving_with(
-            lax.stop_gradient(norm.norm_value(static, operands, mask)[0]), total
-        ), None
+        y, _ = norm.norm_value(static, operands, mask)
+        return _moving_with(lax.stop_gradient(y), total), None
 
     may_be_square = kernel in (Power(), SmallPower(2))
     # A window of zeros has the smallest scale, by which a second derivative would overflow.
@@ -74,7 +73,8 @@ def window_moments(
     """
     found = usual(moments.window_moments)(window, *lax.stop_gradient((x, weights)), factor, eps)
     x = through_a_select(x)
-    weights = None if weights is None else through_a_select(weights * found.weight_scale)
+    if weights is not None and found.weight_scale is not None:
+        weights = through_a_select(weights * found.weight_scale)
     average = moments.Average(window, weights)
     mean, std = found.mean, found.std
     centre = masked(mean, jnp.isfinite(mean))
