@@ -58,6 +58,11 @@ def if_won(bit: Array | np.uint32, bits: Array, value: Array) -> Array:
     return jnp.where(bits.astype(np.uint32) & bit != 0, value, np.zeros((), value.dtype))
 
 
+def sum_of_winners(bits: Array, taps: Iterable[Array]) -> Array:
+    terms = (if_won(np.uint32(1 << j), bits, tap) for j, tap in enumerate(taps))
+    return functools.reduce(lax.add, terms)
+
+
 def share(bits: Array, grad: Array) -> Array:
     """Each winner's part of its window's gradient."""
     return grad / jnp.maximum(count(bits), 1).astype(grad.dtype)

@@ -16,10 +16,20 @@ from jaxpool._windows.stencils import Lookup
 _MOST_COVERS = 4
 
 
+def covers_of(lookup: Lookup) -> np.ndarray:
+    """Row `i`: for each input, where it appears in the flat table for the `i`th time, or -1."""
+    flat = lookup.positions.ravel()
+    slots = np.argsort(flat, kind="stable")[np.count_nonzero(flat < 0) :]
+    places = flat[slots]
+    covers = np.full((np.bincount(places).max(), lookup.length), -1)
+    covers[np.arange(len(slots)) - np.searchsorted(places, places), places] = slots
+    return covers
+
+
 class LookupLoops(TapLoops):
     def __init__(self, lookup: Lookup) -> None:
         self.axis, self.length, self.size = lookup.axis, lookup.length, lookup.size
-        self.positions = lookup.positions
+        self.lookup, self.positions = lookup, lookup.positions
 
     def taps(self, x: Array, fill: Any) -> list[Array]:
         return [self._take(x, places, fill) for places in self.positions.T]
@@ -46,7 +56,7 @@ class LookupLoops(TapLoops):
                 Cover(bit, lambda: True, inputs, [self._take(y, windows) for y in outputs])
             )
 
-        covers = self._covers()
+        covers = covers_of(self.lookup)
         if len(covers) <= _MOST_COVERS:
             total = functools.reduce(monoid.merge, (read(slots, inputs) for slots in covers))
             return total.astype(dtype)
@@ -59,15 +69,6 @@ class LookupLoops(TapLoops):
         identity = np.array(monoid.identity, value.dtype)
         total = lax.reduce(value.reshape(shape), identity, monoid.merge, (self.axis + 1,))
         return total.astype(dtype)
-
-    def _covers(self) -> np.ndarray:
-        """Row `i`: for each input, where it appears in the flat table for the `i`th time, or -1."""
-        flat = self.positions.ravel()
-        slots = np.argsort(flat, kind="stable")[np.count_nonzero(flat < 0) :]
-        places = flat[slots]
-        covers = np.full((np.bincount(places).max(), self.length), -1)
-        covers[np.arange(len(slots)) - np.searchsorted(places, places), places] = slots
-        return covers
 
     def _take(self, x: Array, places: np.ndarray, fill: Any = 0) -> Array:
         """`x` at `places`, and `fill` where they are -1."""

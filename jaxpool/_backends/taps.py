@@ -89,9 +89,7 @@ class TapLoops(SearchingStoredInput, abc.ABC):
         return winner_bits.count(bits)
 
     def collect_from_winners(self, bits: Array, x: Array) -> Array:
-        taps = enumerate(self.taps(x, 0))
-        terms = (winner_bits.if_won(np.uint32(1 << j), bits, tap) for j, tap in taps)
-        return functools.reduce(lax.add, terms)
+        return winner_bits.sum_of_winners(bits, self.taps(x, 0))
 
     def spread_to_winners(self, bits: Array, grad: Array, dtype: np.dtype, *, split: bool) -> Array:
         grad = dtypes.widened(grad)

@@ -35,6 +35,8 @@ class Pass:
     source: int
     target: int
     stencil: Stencil
+    # Whether `target` is the last level.
+    is_into_output: bool = True
 
 
 ApplyPass = Callable[[Pass, Array], Array]
@@ -76,6 +78,9 @@ class Plan:
                 source = target
         if pair:
             self._add(source, next(self._levels), Grid(pair))
+        self.passes = [
+            dataclasses.replace(p, is_into_output=p.target == self.output) for p in self.passes
+        ]
 
     @property
     def output(self) -> int:

@@ -37,9 +37,9 @@ def options_for(kind, **more):
     return dict(zip(names, KINDS[kind], strict=True)) | {"axes": (1, 2)} | more
 
 
-def awkward():
+def awkward(shape=SHAPE):
     """Ties everywhere; in the second example also NaN, infinities and windows of only -inf."""
-    x = tied(SHAPE)
+    x = tied(shape)
     x[1, ..., 0] = np.choose(x[1, ..., 0].astype(int) + 2, [-np.inf, -0.0, 0.0, np.inf, np.nan])
     x[1, ..., 1] = -np.inf
     return x
@@ -79,6 +79,37 @@ def check(name, x, dtype="float32", **options):
 )
 def test_extrema(kind, name, ties, dtype, mask):
     check(name, awkward(), dtype, **options_for(kind, ties=ties, mask=mask))
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("kind", "channels", "name", "ties", "dtype"),
+    quick_first(
+        [
+            ("two borders", (64,), "max_pool", "split", "float32"),
+            ("an axis at a time", (3,), "min_pool", "first", "bfloat16"),
+            ("gaps", (5,), "max_pool", "split", "float16"),
+            ("offset blocks", (2, 3), "min_pool", "split", "float32"),
+            ("dilated", (8, 8), "max_pool", "first", "float32"),
+            ("long", (2, 32), "max_pool", "split", "float32"),
+        ],
+        2,
+    ),
+)
+def test_extrema_of_enough_channels_for_a_cpu_to_gather_rows(kind, channels, name, ties, dtype):
+    check(name, awkward((2, 6, 7, *channels)), dtype, **options_for(kind, ties=ties))
+
+
+@pytest.mark.parametrize("name", quick_first(["max_pool", "min_pool"]))
+def test_the_float_next_to_a_winner_does_not_win(name):
+    tiny, most = np.finfo(np.float32).tiny, np.finfo(np.float32).max
+    pairs = [(np.inf, most), (1, 1 - 2**-24), (tiny, 0), (0, -tiny), (-0.0, -tiny)]
+    pairs += [(-1, -1 - 2**-23), (-most, -np.inf), (np.nan, np.inf)]
+    winner, loser = np.float32(pairs).T * (1 if name == "max_pool" else -1)
+    x = np.stack([loser, winner, loser, loser, winner, loser])
+    y, pullback = jax.vjp(lambda x: getattr(jaxpool, name)(x, 6, axes=0), x)
+    assert_equal(y[0], winner)
+    assert_equal(pullback(jnp.ones_like(y))[0].T, [[0, 0.5, 0, 0, 0.5, 0]] * len(pairs))
 
 
 @pytest.mark.parametrize("kind", quick_only(KINDS, ["tiles", "two borders", "long"]))

@@ -26,6 +26,7 @@ from jaxpool._backends.cpu.borders import (
     sum_of_padded_taps,
     sum_of_padded_terms,
 )
+from jaxpool._backends.cpu.comparing import extremum_and_bits
 from jaxpool._backends.cpu.flags import CpuFlagLoops
 from jaxpool._backends.cpu.fusion import (
     in_a_branch,
@@ -34,12 +35,14 @@ from jaxpool._backends.cpu.fusion import (
     out_of_library_kernel,
 )
 from jaxpool._backends.cpu.unscaled import UnscaledPowers
-from jaxpool._backends.interface import SUM, Backend, Monoid, Term, Weighing, extreme
+from jaxpool._backends.cpu.winners import WinnerLoops
+from jaxpool._backends.interface import SUM, Backend, Loops, Monoid, Term, Weighing, extreme
 from jaxpool._backends.lookup import LookupLoops
 from jaxpool._backends.portable import PORTABLE, GridLoops
 from jaxpool._backends.taps import TapLoops, Visit
 from jaxpool._backends.whole import WholeLoops
 from jaxpool._windows.geometry import is_surely_at_least
+from jaxpool._windows.plan import Pass
 from jaxpool._windows.stencils import Grid, Lookup, Whole
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -57,14 +60,6 @@ def _keeping_nan(monoid: Monoid, dtype: np.dtype) -> Monoid:
     if not dtypes.is_float(dtype):
         return monoid
     return monoid._replace(merge=_KEEPING_NAN.get(monoid.merge, monoid.merge))
-
-
-def _extremum(taps: list[Array], *, largest: bool) -> Array:
-    """A select is one instruction, where a maximum that keeps NaN is several. NaN comes last."""
-    beats = lax.gt if largest else lax.lt
-    y = functools.reduce(lambda a, b: lax.select(beats(a, b), a, b), taps)
-    nans = [tap != tap for tap in taps]
-    return jnp.where(functools.reduce(lax.bitwise_or, nans), np.nan, y)
 
 
 class _GuardedGridLoops(GridLoops):
@@ -166,8 +161,8 @@ class CpuGridLoops(_GuardedGridLoops):
         else:
             fill = extreme(x.dtype, largest=largest).identity
             taps = padded_taps(self.grid, [x], fill, dtypes.widened)
-            y = _extremum(taps, largest=largest)
-            bits = self.only_present(winner_bits.pack(winner_bits.wins(t, y) for t in taps), None)
+            y, bits = extremum_and_bits(taps, largest=largest)
+            bits = self.only_present(bits, None)
         bits = winner_bits.as_saved(bits, y, self.size, first=first)
         y, bits = in_one_loop(y, bits, is_padded=self.grid.is_padded and not is_copied)
         return y.astype(x.dtype), bits
@@ -214,17 +209,14 @@ class CpuLookupLoops(LookupLoops):
     def find_winners(
         self, x: Array, present: Array | None, *, largest: bool, first: bool
     ) -> tuple[Array, Array]:
-        """As one complex number: a gather fuses only into a loop with a single result."""
+        """As one complex number: these gathers fuse well only into a loop with a single result."""
         if not dtypes.is_float(x.dtype) or present is not None:
             return super().find_winners(x, present, largest=largest, first=first)
 
         def both(x: Array) -> Array:
-            taps = list(
-                map(dtypes.widened, self.taps(x, extreme(x.dtype, largest=largest).identity))
-            )
-            y = _extremum(taps, largest=largest)
-            bits = self.only_present(winner_bits.pack(winner_bits.wins(t, y) for t in taps), None)
-            return lax.complex(y, bits.astype(np.int32).astype(y.dtype))
+            taps = self.taps(x, extreme(x.dtype, largest=largest).identity)
+            y, bits = extremum_and_bits([*map(dtypes.widened, taps)], largest=largest)
+            return lax.complex(y, self.only_present(bits, None).astype(np.int32).astype(y.dtype))
 
         found = self.isolate(both, x)
         y, bits = found.real, found.imag.astype(np.int32).astype(np.uint32)
@@ -284,7 +276,31 @@ class _WholeLoopsOnOneCpu(CpuWholeLoops):
         return super().reduce(x, monoid)
 
 
-CPU = Backend(
+class _GridLoopsOnOneCpu(WinnerLoops, CpuGridLoops):
+    def __init__(self, grid: Grid, pass_: Pass) -> None:
+        super().__init__(grid)
+        self.stencil, self.pass_ = grid, pass_
+
+
+class _LookupLoopsOnOneCpu(WinnerLoops, CpuLookupLoops):
+    find_winners = LookupLoops.find_winners
+
+    def __init__(self, lookup: Lookup, pass_: Pass) -> None:
+        super().__init__(lookup)
+        self.stencil, self.pass_ = lookup, pass_
+
+
+class _CpuBackend(Backend):
+    def on(self, pass_: Pass) -> Loops:
+        """Rows need flat arrays, and what is stored depends on the pass's place in its plan."""
+        if self.flattens and isinstance(pass_.stencil, Grid):
+            return _GridLoopsOnOneCpu(pass_.stencil, pass_)
+        if self.flattens and isinstance(pass_.stencil, Lookup):
+            return _LookupLoopsOnOneCpu(pass_.stencil, pass_)
+        return super().on(pass_)
+
+
+CPU = _CpuBackend(
     {Grid: CpuGridLoops, Lookup: CpuLookupLoops, Whole: _WholeLoopsOnOneCpu},
     sums_at_once=lambda window: False,
     isolate=in_own_loop,
