@@ -10,15 +10,17 @@ import functools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxpool._backends.blocks import Blocks
+from jaxpool._backends.groups import Groups
 from jaxpool._backends.interface import SUM, Backend, Monoid, Term
 from jaxpool._backends.portable import PORTABLE, GridLoops
 from jaxpool._backends.whole import WholeLoops
-from jaxpool._windows.geometry import Slide
+from jaxpool._windows.geometry import Slide, WholeAxis, is_surely_at_least
 from jaxpool._windows.stencils import Grid, Whole
 from jaxpool._windows.window import Window
 
@@ -26,6 +28,10 @@ from jaxpool._windows.window import Window
 _MOST_COVERS_OF_A_SUM = 9
 # Past this many covers, the gradient of a sum is one `reduce_window`, to keep the program short.
 _MOST_SLICES = 16
+# Smaller groups would store too much of the input.
+_SMALLEST_GROUP = 4
+# A thread loops over a group, so its neighbours need this many channels to read along with it.
+_FEWEST_CHANNELS_OF_A_GROUP = 16
 
 
 class _ShardedGridLoops(GridLoops):
@@ -92,6 +98,37 @@ class _WholeLoopsOnOneGpu(WholeLoops):
     def reduce(self, x: Array, monoid: Monoid) -> Array:
         # Within one GPU a maximum keeps NaN, with no search for it.
         return super().reduce(x, monoid._replace(keeps_nan=False))
+
+    def find_winners(
+        self, x: Array, present: Array | None, *, largest: bool, first: bool
+    ) -> tuple[Array, Array]:
+        # Groups along the last slide keep the elements in row-major order.
+        *earlier, last = self.whole.slides
+        if not _is_best_grouped(x, last):
+            return super().find_winners(x, present, largest=largest, first=first)
+        groups = Groups(last)
+        extrema, bits = groups.search(x, present, largest=largest, first=first)
+        of_groups = _WholeLoopsOnOneGpu(Whole((*earlier, WholeAxis(last.axis, groups.count))))
+
+        def search(extrema: Array, bits: Array) -> tuple[Array, Array]:
+            holds_any = None if present is None else bits != 0
+            y, won = of_groups.search(extrema, holds_any, largest=largest, first=first)
+            return y, jnp.where(won != 0, bits, 0)
+
+        # Where the backward pass is in the same program, it reads these bits, and no flags.
+        y, bits = self.isolate(search, extrema, bits)
+        return y, groups.flags(bits).astype(np.int8)
+
+
+def _is_best_grouped(x: Array, slide: WholeAxis) -> bool:
+    channels = math.prod(x.shape[slide.axis + 1 :])
+    return (
+        not slide.is_symbolic
+        and slide.length >= _SMALLEST_GROUP
+        and is_surely_at_least(channels, _FEWEST_CHANNELS_OF_A_GROUP)
+        # JAX will not split an axis whose type is sharded, even over one device.
+        and not any(jax.typeof(x).sharding.spec)
+    )
 
 
 def _sums_at_once(window: Window) -> bool:

@@ -133,6 +133,16 @@ def test_global_pools(mask):
     check("global_gem_pool", normal(SHAPE), axes=(1, 2), mask=mask)
 
 
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("ties", "dtype", "is_masked"),
+    quick_first([("split", "float32", True), ("first", "bfloat16", False)]),
+)
+def test_global_maxima_of_enough_channels_for_a_gpu_to_search_groups(ties, dtype, is_masked):
+    mask = (tied((2, 3, 19, 1), 2) > 0) & (np.arange(16) > 0) if is_masked else None
+    check("global_max_pool", awkward((2, 3, 19, 16)), dtype, axes=(1, 2), mask=mask, ties=ties)
+
+
 def test_uneven_windows():
     check("adaptive_max_pool", awkward(), output_shape=(5, 7))
     check("adaptive_avg_pool", normal(SHAPE), output_shape=(5, 70))
