@@ -10,7 +10,7 @@ from scipy import ndimage
 
 import jaxpool
 from benchmarks import formulas
-from benchmarks.cases import FEW_CASES, Case, random_cases
+from benchmarks.cases import FEW_CASES, Case, random_cases, random_volumes
 from benchmarks.formulas import bound
 from benchmarks.measure import Bench, calling, forward_and_backward, on_cpu
 from benchmarks.report import Row, against, size_name, with_mean
@@ -124,10 +124,10 @@ def unpooling(bench: Bench) -> list[Row]:
 
 
 def uneven_adaptive_maxima(bench: Bench) -> list[Row]:
-    """Adaptive max pooling with uneven windows, forward plus backward"""
-    chosen = [((8, 53, 53, 256), 7), ((16, 30, 45, 64), 7), ((8, 100, 100, 64), 14)]
+    """Uneven adaptive max pooling, forward plus backward; the mean is of the last 20"""
+    chosen = [((8, 53, 53, 256), 7), ((16, 30, 45, 64), 7), ((16, 45, 45, 64), 6)]
     rows = []
-    for shape, count in chosen + [(s, 4 + w[0]) for s, w in random_cases(4, seed=6)]:
+    for shape, count in chosen + [(s, 4 + w[0]) for s, w in random_cases(20, seed=16)]:
         x = bench.input(shape)
         pool = functools.partial(jaxpool.adaptive_max_pool, output_shape=(count, count))
         turns = {
@@ -135,19 +135,14 @@ def uneven_adaptive_maxima(bench: Bench) -> list[Row]:
             "torch": bench.by_torch("adaptive_max_pool2d", x, count),
         }
         rows.append(against(f"{size_name(shape)} to {count}", bench.race(turns)))
-    return with_mean(rows)
+    return rows[: len(chosen)] + with_mean(rows[len(chosen) :])
 
 
 def maxima_in_3d(bench: Bench) -> list[Row]:
-    """3-D max pooling, forward plus backward"""
-    rng = np.random.default_rng(7)
-    cases = [((2, 16, 56, 56, 64), window) for window in [(2, 2, 0), (3, 2, 1), (3, 1, 1)]]
-    cases += [
-        ((2, *rng.integers(16, 48, 3).tolist(), int(rng.integers(8, 64))), window)
-        for window in [(2, 2, 0), (3, 2, 0), (3, 2, 1), (3, 3, 0)]
-    ]
+    """3-D max pooling, forward plus backward; the mean is of the last 16"""
+    chosen = [((2, 16, 56, 56, 64), window) for window in [(2, 2, 0), (3, 2, 1), (3, 1, 1)]]
     rows = []
-    for shape, (size, stride, pad) in cases:
+    for shape, (size, stride, pad) in [*chosen, *random_volumes(16, seed=17)]:
         x = bench.input(shape)
         pool = functools.partial(
             jaxpool.max_pool, window_shape=(size,) * 3, strides=stride, padding=pad
@@ -157,4 +152,4 @@ def maxima_in_3d(bench: Bench) -> list[Row]:
             "torch": bench.by_torch("max_pool3d", x, size, stride, pad),
         }
         rows.append(against(size_name(shape, (size, stride, pad)), bench.race(turns)))
-    return with_mean(rows)
+    return rows[: len(chosen)] + with_mean(rows[len(chosen) :])

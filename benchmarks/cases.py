@@ -36,7 +36,23 @@ def random_cases(count: int, seed: int) -> list[Case]:
         size, stride = int(rng.integers(2, 8)), int(rng.integers(1, 4))
         pad, channels = int(rng.integers(0, size // 2 + 1)), round(2 ** rng.uniform(0, 9))
         image = (*rng.integers(12, 200, 2).tolist(), channels)
-        shape = (round(10 ** rng.uniform(6, 7) / np.prod(image)), *image)
-        if 1e6 <= np.prod(shape) <= 1e7:
+        if shape := _batched(rng, image):
             cases.append((shape, (size, stride, pad)))
     return cases
+
+
+def random_volumes(count: int, seed: int) -> list[Case]:
+    """1 to 10 million elements, 4 to 256 channels, and windows of 2 or 3 that leave no gaps."""
+    rng, cases = np.random.default_rng(seed), []
+    while len(cases) < count:
+        size = int(rng.integers(2, 4))
+        window = (size, int(rng.integers(1, size + 1)), int(rng.integers(0, 2)))
+        volume = (*rng.integers(8, 57, 3).tolist(), round(2 ** rng.uniform(2, 8)))
+        if shape := _batched(rng, volume):
+            cases.append((shape, window))
+    return cases
+
+
+def _batched(rng: np.random.Generator, example: tuple[int, ...]) -> tuple[int, ...] | None:
+    shape = (round(10 ** rng.uniform(6, 7) / np.prod(example)), *example)
+    return shape if 1e6 <= np.prod(shape) <= 1e7 else None
