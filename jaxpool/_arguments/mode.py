@@ -41,7 +41,3 @@ def replaceable(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 def usual(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """The `@replaceable` function `fn` as it is written, for a replacement that builds on it."""
     return fn.__wrapped__  # type: ignore[attr-defined]
-
-
-def is_plain() -> bool:
-    return in_mode.value is not None

@@ -1,4 +1,4 @@
-"""On one CPU, overlapping Lp windows, and padded L2 ones, do without a scale until they need one."""
+"""On one CPU, overlapping Lp windows and padded L2 ones take a scale only if they need one."""
 
 import functools
 

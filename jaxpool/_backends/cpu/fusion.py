@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._arguments.dtypes import float_bits
-from jaxpool._arguments.mode import is_plain
 from jaxpool._backends.barriers import between_barriers
 
 _BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)
@@ -40,8 +39,6 @@ def out_of_library_kernel(total: Array) -> Array:
     For correctness: in JAX 0.10.2, a kernel that sums a product with a broadcast array in it, and
     then does any more arithmetic, gives wrong values once its result is large. JAX 0.12.1 is right.
     """
-    if is_plain():
-        return jnp.where(total < np.inf, total, jnp.abs(total))
     return jnp.where(lax.optimization_barrier(True), total, np.zeros((), total.dtype))
 
 
