@@ -63,6 +63,14 @@ def test_relu_is_a_custom_rule_whose_debug_info_names_it():
     assert [jaxprs.jax_function(eqn) for eqn in equations(jax.nn.relu)] == ["relu"]
 
 
+@pytest.mark.parametrize("fn", [jax.nn.relu, jax.nn.relu6])
+def test_vmap_leaves_the_axes_of_a_custom_rule_in_place(fn):
+    """Such a rule can be called only once, so `swap_pools` cannot look inside it first."""
+    (eqn,) = equations(jax.vmap(fn, 1, 1))
+    assert not jaxprs.transposes(eqn)
+    assert eqn.outvars[0].aval.shape == X.shape
+
+
 def test_an_exports_caller_has_it_in_a_variable():
     exported = jax.export.export(jax.jit(lambda x: linen.max_pool(x, (2,))))(X)
 
