@@ -17,7 +17,7 @@ from benchmarks.report import Row, against, size_name, with_mean
 
 
 def _cases(seed: int, *, is_padded: bool = True) -> list[Case]:
-    cases = [*list(FEW_CASES.values())[:3], FEW_CASES["Few channels"], *random_cases(4, seed)]
+    cases = [*list(FEW_CASES.values())[:3], FEW_CASES["Few channels"], *random_cases(8, seed)]
     return [(shape, (size, stride, pad * is_padded)) for shape, (size, stride, pad) in cases]
 
 

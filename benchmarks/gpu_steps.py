@@ -1,9 +1,11 @@
 """Whole training steps, compiled for an H100: `swap_pools` over Flax's own pools and ReLUs."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import linen
 
 import jaxpool
@@ -24,6 +26,8 @@ class Network(NamedTuple):
     memory: float
     moved: float
     dtypes: tuple[str, ...] = ("float32",)
+    # The network written with jaxpool's pools. If there is none, `model` is swapped.
+    ours: linen.Module | None = None
 
     @property
     def name(self) -> str:
@@ -52,6 +56,11 @@ def networks() -> Iterator[Network]:
     yield Network("normalised, average pools", zoo.Stack(zoo.normalised_block), images, 1.02, 1.0)
     # The normalisation keeps each ReLU's output, so the bits come on top.
     yield Network("normalised after ReLU", zoo.Stack(zoo.normalised_after_relu), images, 1.02, 1.03)
+    for ties, is_normalised in [("split", False), ("first", True)]:
+        pool = functools.partial(jaxpool.global_max_pool, ties=ties)
+        ours, theirs = (zoo.PointNet(each, is_normalised) for each in (pool, jnp.max))
+        kind = f"{'normalised ' * is_normalised}PointNet with global_max_pool, {ties}"
+        yield Network(kind, theirs, (64, 2048, 3), 1.02, 1.05, ours=ours)
 
 
 def step_cost(apply: Callable[..., Any], variables: Any, x: jax.ShapeDtypeStruct) -> Cost:
@@ -63,9 +72,8 @@ def step_cost(apply: Callable[..., Any], variables: Any, x: jax.ShapeDtypeStruct
 def measure(network: Network, dtype: str) -> Row:
     model, x = network.model, jax.ShapeDtypeStruct(network.shape, dtype)
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
-    ours, flax = (
-        step_cost(f, variables, x) for f in (jaxpool.swap_pools(model.apply), model.apply)
-    )
+    apply = network.ours.apply if network.ours else jaxpool.swap_pools(model.apply)
+    ours, flax = (step_cost(f, variables, x) for f in (apply, model.apply))
     memory, moved = ours.temporary / flax.temporary, ours.moved / flax.moved
     is_over = memory > network.memory or moved > network.moved
     return {

@@ -9,9 +9,9 @@ from flax import linen
 
 import jaxpool
 from benchmarks import formulas, timing
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, random_cases
 from benchmarks.measure import Bench, forward_and_backward
-from benchmarks.report import Row, against, size_name
+from benchmarks.report import Row, against, size_name, with_mean
 
 
 def segment_pooling(bench: Bench) -> Iterator[Row]:
@@ -49,16 +49,18 @@ def segment_pooling(bench: Bench) -> Iterator[Row]:
             yield against(case, bench.race(turns)) | {"saved bytes per element": saved}
 
 
-def weighted_pooling(bench: Bench) -> Iterator[Row]:
+def weighted_pooling(bench: Bench) -> list[Row]:
     """Weighted and statistics pools against the plain `jnp` expression, forward plus backward"""
-
-    for shape, axes, per_channel in [
-        ((32, 300, 1536), (1,), False),
-        ((32, 300, 1536), (1,), True),
-        ((32, 1536, 300), (2,), False),
-        ((32, 1536, 300), (2,), True),
-        ((16, 32, 32, 256), (1, 2), False),
-    ]:
+    chosen = [((32, 300, 768), (1,), False), ((16, 32, 32, 256), (1, 2), False)]
+    # Sequences with their channels last or first, and weights per frame or per element.
+    drawn = [
+        ((batch, height * width, channels), (1,), i % 4 > 1)
+        if i % 2
+        else ((batch, channels, height * width), (2,), i % 4 > 1)
+        for i, ((batch, height, width, channels), _) in enumerate(random_cases(8, seed=8))
+    ]
+    rows = []
+    for shape, axes, per_channel in chosen + drawn:
         x = bench.input(shape)
         channels = [axis for axis in range(1, x.ndim) if axis not in axes]
         weights = 1 + (x if per_channel else x.mean(channels, keepdims=True))
@@ -76,7 +78,8 @@ def weighted_pooling(bench: Bench) -> Iterator[Row]:
             )
             ms = bench.race({"ours": ours, "jnp": plain})
             row |= {f"{kind} ms": ms["ours"], f"{kind} vs jnp": ms["jnp"] / ms["ours"]}
-        yield row
+        rows.append(row)
+    return with_mean(rows)
 
 
 def periodic_borders(bench: Bench) -> Iterator[Row]:

@@ -186,3 +186,17 @@ class TextCNN(linen.Module):
         branches = [linen.relu(conv(x, 256, size, padding="VALID")) for size in (3, 4, 5)]
         x = jnp.concatenate([linen.max_pool(y, y.shape[1:2]) for y in branches], -1)
         return logits(linen.Dropout(0.5, deterministic=False)(x))
+
+
+class PointNet(linen.Module):
+    """The classifier of Qi and others: dense layers on each point, then `pool(x, 1)` over all."""
+
+    pool: Callable[..., jax.Array]
+    is_normalised: bool
+
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for features in (64, 128, 1024):
+            x = dense(x, features)
+            x = linen.relu(batch_norm(x) if self.is_normalised else x)
+        return dense(linen.relu(dense(self.pool(x, 1), 256)), 10)
