@@ -9,6 +9,7 @@ nav:
   - Guides:
       - semantics.md
       - models.md
+      - memory.md
       - gradients.md
       - layouts.md
       - porting.md
