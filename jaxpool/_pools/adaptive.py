@@ -23,7 +23,7 @@ def adaptive_avg_pool(
     Args:
         output_shape: A length per pooled axis, or one int with `axes`. `None` keeps a length.
             Unless `o` divides `n` or `n - 1`, neither may exceed 2**27. If a pooled length
-            is symbolic, every entry must be 1 or `None`.
+            is symbolic, one entry must be 1, and the others 1 or `None`.
         axes: As in [`jaxpool.max_pool`][].
 
     Returns:

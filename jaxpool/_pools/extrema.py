@@ -152,7 +152,8 @@ def max_pool_with_indices(
     """Also say where each maximum came from. The arguments are those of [`jaxpool.max_pool`][].
 
     Indices are int32, row-major over the pooled axes as in torch, and -1 for an empty window.
-    They name the first winner under either tie rule. The pooled axes may hold 2**31 positions.
+    Under either tie rule they name the first winner, or the last of several NaNs. The pooled axes
+    may hold 2**31 positions.
 
     Returns:
         `(y, indices)`, both of the shape that [`jaxpool.max_pool`][] gives.

@@ -13,7 +13,18 @@ from jaxpool._windows.window import Window
 
 PACKAGE = Path(jaxpool.__file__).parent
 # The modules of `_backends/` that hold the same code for every platform.
-SHARED = {"interface", "barriers", "bits", "keys", "lookup", "ranks", "segments", "sparse", "taps"}
+SHARED = {
+    "interface",
+    "barriers",
+    "bits",
+    "flags",
+    "keys",
+    "lookup",
+    "ranks",
+    "segments",
+    "sparse",
+    "taps",
+}
 
 
 def imported_back_ends(file):

@@ -162,7 +162,9 @@ def test_a_cpu_finds_maxima_and_winners_in_one_loop(name):
     on_cpu = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
     x = jax.ShapeDtypeStruct((4, 32, 32, 16), np.float32, sharding=on_cpu)
     program = jax.jit(lambda x: jax.tree.leaves(jax.vjp(EVERY[name], x))).lower(x).compile()
-    loops_that_read_x = re.findall(r"(?m)^%\S*fus\S* \(.*f32\[4,32,32,16\]", program.as_text())
+    # A loop may see `x` as 4096 rows.
+    reading_x = r"(?m)^%\S*fus\S* \(.*f32\[(?:4,32,32|4096),16\]"
+    loops_that_read_x = re.findall(reading_x, program.as_text())
     assert len(loops_that_read_x) == 1 and "reduce-window" not in program.as_text()
 
 
