@@ -79,6 +79,11 @@ class _Search:
         return _spread_to_winners(self.window, grad, *bits, ties=ties)[0]
 
 
+def _plan(window: Window, ties: str) -> Plan:
+    """The passes to which a tie rule's bits belong."""
+    return plan_for(window, any_order=ties != "first")
+
+
 @Operation.on_masks
 def _any(backend: Backend, window: Window, mask: Array) -> list[Array]:
     plan, flags = plan_for(window), window.at_full_length(mask).astype(np.uint8)
@@ -89,7 +94,7 @@ def _any(backend: Backend, window: Window, mask: Array) -> list[Array]:
 def _extremum(
     backend: Backend, window: Window, x: Array, mask: Array | None, *, largest: bool, ties: str
 ) -> list[Array]:
-    plan, monoid = plan_for(window), extreme(x.dtype, largest=largest)
+    plan, monoid = plan_for(window, any_order=True), extreme(x.dtype, largest=largest)
     present = x if mask is None else jnp.where(mask, x, monoid.identity)
     return [zero_if_empty(window, backend.reduce(plan, present, monoid)[plan.output], mask)]
 
@@ -103,7 +108,7 @@ def _find_winners(
     backend: Backend, window: Window, x: Array, mask: Array | None, *, largest: bool, ties: str
 ) -> list[Array]:
     """The extrema, and then each pass's bits."""
-    plan, merge = plan_for(window), extreme(x.dtype, largest=largest).merge
+    plan, merge = _plan(window, ties), extreme(x.dtype, largest=largest).merge
     values = {0: x}
     bits: Bits = []
     present = {0: None if mask is None else window.at_full_length(mask)}
@@ -165,7 +170,7 @@ def _tie_counts(backend: Backend, plan: Plan, bits: Sequence[Array], dtype: np.d
 
 @Operation.forward
 def _has_tie(backend: Backend, window: Window, *bits: Array) -> list[Array]:
-    return [_tie_counts(backend, plan_for(window), bits, np.dtype(np.uint32)) > 1]
+    return [_tie_counts(backend, _plan(window, "split"), bits, np.dtype(np.uint32)) > 1]
 
 
 @Operation.forward
@@ -175,7 +180,7 @@ def _indices(backend: Backend, window: Window, *first: Array) -> list[Array]:
     for slide in window.slides:
         place = along(slide.axis, first[0].ndim, lax.iota(np.int32, slide.length))
         position = position * np.uint32(slide.length).astype(np.int32) + place
-    plan = plan_for(window)
+    plan = _plan(window, "first")
     return [backend.store(lambda *first: _collect(backend, plan, first, position + 1) - 1, *first)]
 
 
@@ -183,7 +188,7 @@ def _indices(backend: Backend, window: Window, *first: Array) -> list[Array]:
 def _spread_to_winners(
     backend: Backend, window: Window, grad: Array, *bits: Array, ties: str
 ) -> list[Array]:
-    plan, split = plan_for(window), ties == "split"
+    plan, split = _plan(window, ties), ties == "split"
     if len(plan.passes) == 1:
         return [
             backend.on(plan.passes[0]).spread_to_winners(bits[0], grad, grad.dtype, split=split)
@@ -203,7 +208,7 @@ def _spread_to_winners(
 def _collect_from_winners(
     backend: Backend, window: Window, tangent: Array, *bits: Array, ties: str
 ) -> list[Array]:
-    plan = plan_for(window)
+    plan = _plan(window, ties)
     total = _collect(backend, plan, bits, dtypes.widened(tangent))
     if ties == "split":
         total /= _tie_counts(backend, plan, bits, total.dtype)

@@ -44,9 +44,13 @@ Merge = Callable[[Array, Array], Array]
 
 
 class Plan:
-    """The passes that pool one `Window`; with `at_once`, evenly spaced windows take just one."""
+    """The passes that pool one `Window`.
 
-    def __init__(self, window: Window, at_once: bool) -> None:
+    With `at_once`, evenly spaced windows take just one. With `any_order`, the passes need not meet
+    a window's taps in row-major order.
+    """
+
+    def __init__(self, window: Window, at_once: bool, any_order: bool) -> None:
         self.window = window
         self.passes: list[Pass] = []
         # Whether some window of an inner level may hold no real element.
@@ -62,22 +66,23 @@ class Plan:
         if len(even) == len(slides) and (at_once or window.is_symbolic or _one_pass_serves(even)):
             self._add(0, next(self._levels), Grid(even))
             return
-        # One axis at a time costs 2k taps, not k*k. The last axis goes first, so that the first
-        # winner of the first winning row is the first in row-major order.
-        source = 0
-        # Two strided axes of a volume can share a pass.
+        # One axis at a time costs 2k taps, not k*k. Two strided axes of a volume can share a pass.
         pair = even[:2] if len(even) == len(slides) > 2 else ()
         pair = pair if pair and all(s.stride > 1 for s in pair) and _one_pass_serves(pair) else ()
-        for slide in reversed(slides[len(pair) :]):
-            if slide != Slide(slide.axis, slide.length, slide.length, 1, 1):
-                target = next(self._levels)
-                if isinstance(slide, Slide):
-                    self._add_slide(source, target, slide)
-                elif isinstance(slide, Bins):
-                    self._add_bins(source, target, slide)
-                source = target
-        if pair:
-            self._add(source, next(self._levels), Grid(pair))
+        stages: list[Any] = [Grid(pair), *slides[2:]] if pair else slides
+        # A pass over the first axis reads the longest runs of memory, so it is best given the whole
+        # input, if it leaves the others less to do. Otherwise the last axis goes first, so that the
+        # first winner of the first winning row is the first in row-major order.
+        is_halved = 2 * slides[0].count <= slides[0].length + 1
+        source = 0
+        for stage in stages if any_order and is_halved else reversed(stages):
+            if isinstance(stage, Grid):
+                self._add(source, next(self._levels), stage)
+            elif isinstance(stage, Bins):
+                self._add_bins(source, next(self._levels), stage)
+            elif stage != Slide(stage.axis, stage.length, stage.length, 1, 1):
+                self._add_slide(source, next(self._levels), stage)
+            source = self.output if self.passes else 0
         self.passes = [
             dataclasses.replace(p, is_into_output=p.target == self.output) for p in self.passes
         ]
@@ -132,8 +137,8 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(window: Window, *, at_once: bool = False) -> Plan:
-    return Plan(window, at_once)
+def plan_for(window: Window, *, at_once: bool = False, any_order: bool = False) -> Plan:
+    return Plan(window, at_once, any_order)
 
 
 def _one_pass_serves(slides: tuple[Slide, ...]) -> bool:

@@ -93,6 +93,17 @@ def test_long_windows_keep_both_tie_rules(ties, length, size, stride, padding, d
     assert_matches_reference("max_pool", f32(x), (size,), stride, padding, **options)
 
 
+@pytest.mark.parametrize(
+    ("ties", "wanted"), [("first", [1, 0, 0]), ("split", [1 / 3, 1 / 3, 1 / 3])]
+)
+def test_ties_in_a_window_that_is_pooled_an_axis_at_a_time(ties, wanted):
+    # The first of these by rows is the last by columns.
+    places, x = ([0, 2, 4], [4, 2, 0]), np.zeros((7, 7), np.float32)
+    x[places] = 1
+    grad = grad_of_sum(lambda x: max_pool(x, (5, 5), 2, axes=(0, 1), ties=ties)[0, 0], x)
+    assert_close(np.asarray(grad)[places], wanted)
+
+
 def test_more_ties_than_a_byte_counts_are_split_evenly():
     grad = grad_of_sum(lambda x: max_pool(x, 300, axes=(0, 1)), jnp.ones((300, 300), jnp.float32))
     np.testing.assert_allclose(grad, 1 / 90000, rtol=1e-6)
