@@ -168,10 +168,10 @@ class Average:
 @Operation.forward
 def _moments(backend: Backend, window: Window, *operands: Any, eps: float | None) -> list[Array]:
     """The arrays of a `Moments`."""
-    scaled = functools.partial(_with_scales, backend, window, *operands, eps)
+    scaled = functools.partial(_with_scales, backend, window, *operands, eps=eps)
     if not backend.branches_on_data:
         return jax.tree.leaves(scaled())
-    found, is_right = _without_scales(window, *operands, eps)
+    found, is_right = _without_last_axis(window, operands, eps)
 
     def mended() -> Moments:
         # Each window keeps its own way, so that not even a last digit depends on the others.
@@ -180,8 +180,17 @@ def _moments(backend: Backend, window: Window, *operands: Any, eps: float | None
     return jax.tree.leaves(lax.cond(is_right.mean.all(), lambda: found, mended))
 
 
+def _without_last_axis(window: Window, operands: Any, eps: float | None) -> tuple[Moments, Moments]:
+    """As `_without_scales`. A CPU's sums run along the last axis, even if it has one channel."""
+    x = operands[0]
+    if x.shape[-1] != 1 or any(slide.axis == x.ndim - 1 for slide in window.slides):
+        return _without_scales(window, *operands, eps=eps)
+    found = _without_scales(window, *jax.tree.map(lambda a: a[..., 0], operands), eps=eps)
+    return jax.tree.map(lambda a: a[..., None], found)
+
+
 def _without_scales(
-    window: Window, x: Array, weights: Array | None, factor: Array | None, eps: float | None
+    window: Window, x: Array, weights: Array | None, factor: Array | None, *, eps: float | None
 ) -> tuple[Moments, Moments]:
     """The moments, and for each where it is right: where nothing left the dtype's range."""
     average, info = Average(window, weights), jnp.finfo(x.dtype)
@@ -190,9 +199,10 @@ def _without_scales(
         is_right = jnp.isfinite(found.mean)
     else:
         boosted = average if factor is None else average.scaled(_WEIGHT_BOOST)
-        found = _in_units(boosted, x, boosted.of(x), jnp.ones((), x.dtype), eps)
+        found, is_right = _about_a_rough_mean(boosted, x, eps)
+        assert found.std is not None
         least = math.sqrt(float(info.tiny) / float(info.eps) * window.size)
-        is_right = jnp.isfinite(found.mean + found.std) & (found.std > least)
+        is_right &= jnp.isfinite(found.mean + found.std) & (found.std > least)
         is_right &= (found.mean == 0) | (jnp.abs(found.mean) > least)
     if (total := average.total) is None:
         return found, jax.tree.map(lambda _: is_right, found)
@@ -207,12 +217,22 @@ def _without_scales(
     )
 
 
+def _about_a_rough_mean(average: Average, x: Array, eps: float) -> tuple[Moments, Array]:
+    """As `_in_units`, with one subtraction less per element; and where that costs no digit."""
+    rough = average.of(x)
+    rest, squares = average.of(x - rough), average.of(jnp.square(x - rough))
+    mean, variance = rough + rest, jnp.maximum(squares - rest * rest, 0)
+    std = average.or_zero(jnp.where(variance == 0, math.sqrt(eps), jnp.sqrt(variance + eps)))
+    return Moments(mean, std, rounding=rough - mean + rest), 64 * rest * rest <= squares + eps
+
+
 def _with_scales(
     backend: Backend,
     window: Window,
     x: Array,
     weights: Array | None,
     factor: Array | None,
+    *,
     eps: float | None,
 ) -> Moments:
     scale = None

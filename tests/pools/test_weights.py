@@ -21,9 +21,12 @@ def test_a_weighted_mean_and_its_gradients_by_hand():
     assert_close(grads, [[0.75, 0.25], [-0.125, 0.375]])
 
 
-@pytest.mark.parametrize("shape", [(2, 7, 5, 3), (2, 7, 1, 1), (1, 1, 1, 3)])
-def test_statistics_are_numpys(shape):
-    x, w = normal((2, 7, 5, 3)), np.exp(normal(shape, 1))
+@pytest.mark.parametrize(
+    ("channels", "shape"),
+    [(3, (2, 7, 5, 3)), (3, (2, 7, 1, 1)), (3, (1, 1, 1, 3)), (1, (1, 7, 5, 1))],
+)
+def test_statistics_are_numpys(channels, shape):
+    x, w = normal((2, 7, 5, channels)), np.exp(normal(shape, 1))
     average = functools.partial(np.average, axis=(1, 2), weights=w + 0 * x, keepdims=True)
     mean = average(x.astype(float))
     std = np.sqrt(average((x - mean) ** 2) + 1e-5)
