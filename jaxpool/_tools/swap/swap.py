@@ -104,7 +104,7 @@ class Swapper:
         if pools := [site for site in sites if site.kind not in ACTIVATIONS]:
             raise nothing_chosen("select", pools, self.kinds)
         raise ValueError(
-            "fn has no site to swap. Its pools may be inside a custom_vjp or custom_jvp, or be "
+            "fn has no pool to swap. Its pools may be inside a custom_vjp or custom_jvp, or be "
             "written without lax.reduce_window. To run it as it is, pass allow_empty=True."
         )
 
