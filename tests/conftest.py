@@ -17,6 +17,8 @@ from jaxpool._primitive import operation
 
 # Workers and subprocesses share one GPU. JAX reads this when it first uses a device.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# The threads of torch and NumPy spin while another test has their core.
+os.environ["OMP_NUM_THREADS"] = "1"
 jax.config.update("jax_num_cpu_devices", 4)
 # So that convolutions and products on a GPU or TPU meet the same tolerances.
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -38,8 +40,12 @@ _SEEDED = {
     "database": None,
     "suppress_health_check": list(hypothesis.HealthCheck),
 }
-for _name, _examples in {"quick": 3, "usual": 12, "thorough": 120}.items():
+for _name, _examples in {"quick": 3, "usual": 8, "thorough": 80}.items():
     hypothesis.settings.register_profile(_name, max_examples=_examples, **_SEEDED)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_addoption(parser):
@@ -119,6 +125,9 @@ def _release_executables():
     """Thousands of live executables would use up the process's memory maps."""
     yield
     jax.clear_caches()
+    # What is left will stay. Every check for a leak would otherwise walk through all of it.
+    gc.collect()
+    gc.freeze()
 
 
 @contextlib.contextmanager

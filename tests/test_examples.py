@@ -168,8 +168,7 @@ def test_a_pretrained_resnet_matches_torch(torch):
 
 def test_a_pretrained_text_model_matches_torch_and_each_mistake_is_named(torch):
     download_or_skip("sentence-transformers/all-MiniLM-L6-v2")
-    # torch's threads spin while another test has their core.
-    output = finish(start("port_minilm", OMP_NUM_THREADS="1"))
+    output = finish(start("port_minilm"))
     assert "The right port:\n  agree: " in output
     same, related, unrelated = numbers("similarity#:", output)
     assert same == 1 and related > 0.6 and unrelated < 0.2

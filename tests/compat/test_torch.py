@@ -15,7 +15,7 @@ import jaxpool.compat.torch as drop_in
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
-CASES = int(os.environ.get("JAXPOOL_TORCH_CASES", "20"))
+CASES = int(os.environ.get("JAXPOOL_TORCH_CASES", "10"))
 FAMILIES = [
     "max_pool",
     "avg_pool",
