@@ -120,7 +120,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", quick_first(range(int(os.environ.get("JAXPOOL_ONNX_CASES", "40"))), 8)
+    "seed", quick_first(range(int(os.environ.get("JAXPOOL_ONNX_CASES", "40"))), 4)
 )
 def test_random_geometries_give_the_references_values(seed):
     name, options, is_masked, shape, shapes = random_case(seed)

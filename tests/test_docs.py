@@ -92,6 +92,7 @@ def test_docstrings():
     )
 
 
+@slow
 def test_docstrings_that_need_torch(torch):
     assert run_doctests(docstrings(NEEDS_TORCH))
 

@@ -14,6 +14,7 @@ import jax
 import pytest
 from helpers import EVERY, value_and_gradient
 from packaging.requirements import Requirement
+from tiers import slow
 
 import jaxpool
 
@@ -123,6 +124,7 @@ def test_which_extras_install_torch(unpacked_wheel, python, extras):
     }
 
 
+@slow
 def test_the_wheel_works_outside_the_checkout_without_torch_or_flax_imported(
     unpacked_wheel, tmp_path
 ):

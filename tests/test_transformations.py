@@ -38,7 +38,7 @@ def in_scan(fn):
     return lambda x, *rest: lax.scan(lambda c, x: (c, fn(x, *rest)), None, x[None])[1][0]
 
 
-@pytest.mark.parametrize("name", quick_only(EVERY))
+@pytest.mark.parametrize("name", quick_only(EVERY, ["max 3/2/1", "avg reflected", "lp"]))
 def test_first_derivatives_agree(name):
     pool, tangent = EVERY[name], normal(X.shape)
     y, grad = value_and_gradient(pool, X)
@@ -192,7 +192,7 @@ def test_second_derivatives_with_a_traced_exponent_and_a_mask(name, order, scann
     assert_close(hessian, wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", quick_only(EVERY))
+@pytest.mark.parametrize("name", quick_only(EVERY, ["max 3/2/1", "global stats"]))
 def test_jaxs_debugging_modes_find_no_nan_infinity_leak_or_reused_key(name):
     x = X[:1] * np.float32(1e6)
     x[:, :4] = 0
@@ -218,6 +218,7 @@ def test_a_bad_float_that_a_pool_makes_is_reported(mode, x, found, wrap):
         sums(x)
 
 
+@slow
 @pytest.mark.parametrize("name", ["max 3/2/1", "gem"])
 def test_no_tracer_leaks_from_a_compiled_gradient(name):
     # A shape of its own, so that no trace comes from a cache. Lowering traces the back end's loops.

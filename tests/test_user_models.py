@@ -88,6 +88,7 @@ def test_a_restored_model_trains_on_as_the_original_does(cls, tmp_path):
     assert cls is not Retrieval or restored[0].gem.p[...] != 3
 
 
+@slow
 def test_a_texts_result_does_not_depend_on_its_batch():
     model = jax.jit(TextCNN(nnx.Rngs(0)).__call__)
     alone = [model(row[row != 0][None])[0] for row in TOKENS[:3]]

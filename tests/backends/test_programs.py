@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import CROPPING, EVERY, NOT_LINEAR, assert_close, tied, value_and_gradient
-from tiers import quick_first
+from tiers import quick_first, slow
 
 import jaxpool
 from benchmarks.hlo import bytes_per_kernel
@@ -86,6 +86,7 @@ def test_winners_are_found_in_one_stored_input(name, platform):
     assert readers_of_the_input(training(EVERY[name], platform), ["stablehlo.transpose"]) == {fence}
 
 
+@slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn"])
 @pytest.mark.parametrize("name", NOT_LINEAR)
 def test_on_a_gpu_no_rule_widens_its_input_before_rounding_it(name, dtype):

@@ -16,7 +16,7 @@ from helpers import (
     value_and_gradient,
 )
 from jax import lax
-from tiers import quick_first
+from tiers import quick_first, slow
 
 import jaxpool.compat.flax as drop_in
 from jaxpool import swap_pools
@@ -54,6 +54,7 @@ def test_values_and_gradients_are_flaxs_at_ties_too(name, options, shape, args):
     assert_pairs_close(ours, theirs)
 
 
+@slow
 @pytest.mark.parametrize("x", [2.0, np.float32(2)], ids=["weak", "strong"])
 @pytest.mark.parametrize(
     "call",
@@ -120,6 +121,7 @@ def test_complex_averages_and_their_gradients_are_flaxs(count_include_pad):
         assert_close(ours, theirs)
 
 
+@slow
 @pytest.mark.parametrize("window", [((2, 3), None, "SAME"), ((2, 2), (3, 2), ((2, 0), (0, 1)))])
 @pytest.mark.parametrize(
     ("init", "reduce_fn", "dtype", "has_gradient"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal, tied, weights
 from jax.experimental import checkify
-from tiers import slow
+from tiers import quick_only, slow
 
 import jaxpool.compat.torch as drop_in
 
@@ -104,7 +104,7 @@ def agreements(torch, name):
             yield agrees(torch, name, x, arguments)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", quick_only(NAMES, [n for n in NAMES if n.endswith("2d")]))
 def test_a_random_call_agrees_with_torch(torch, name):
     assert any(agreements(torch, name))
 
@@ -327,6 +327,7 @@ def test_the_gradient_in_p():
     assert_close(grad, 5 * ((9 * np.log(3) + 16 * np.log(4)) / 50 - np.log(25) / 4))
 
 
+@slow
 @pytest.mark.parametrize("p", [2.0, -1.5, [2.5], [[1.0], [3.0]]])
 def test_p_may_be_an_array_with_a_gradient(torch, p):
     x, p = np.abs(tied((3, 2, 7))) + (np.min(p) < 0), np.float32(p)

@@ -195,6 +195,7 @@ def test_the_mean_is_linear():
     assert_equal(transposed(f32([3, 8]))[0], [4, 3, 4, 0])
 
 
+@slow
 @pytest.mark.parametrize(("kind", "per_element"), [("split", 1), ("first", 0), ("mean", 0)])
 def test_memory_grows_with_elements_plus_segments(kind, per_element):
     (name, options), length, count = POOLS[kind], 10**6, 10**4

@@ -42,6 +42,7 @@ def test_the_input_is_found_among_keywords(name, argument, slope):
     assert_close(jax.grad(rewrite_gradients(loss, doubling))(x, a), [2 * slope, 2])
 
 
+@slow
 def test_sites_are_the_same_without_jit():
     def loss(x):
         return lax.map(lambda x: max_pool(jax.nn.silu(jax.nn.relu(x)), (2,)), x).sum()

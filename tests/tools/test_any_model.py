@@ -280,7 +280,7 @@ def _loss(x):
         ("fn must", lambda: swap_pools(3)),
         ("ties must", lambda: swap_pools(_loss, ties="last")),
         ("select must", lambda: swap_pools(_loss, select="max_pool")),
-        ("fn has no site", lambda: swap_pools(jax.nn.relu)(X)),
+        ("fn has no pool", lambda: swap_pools(jax.nn.relu)(X)),
         ("select chose none.*max_pool", lambda: swap_pools(_loss, select=lambda site: False)(X)),
         ("hook_for chose none", lambda: rewrite_gradients(_loss, lambda site: None)(X)),
         ("hook_for must return", lambda: rewrite_gradients(_loss, lambda site: True)(X)),

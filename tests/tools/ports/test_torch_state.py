@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import normal
+from tiers import slow
 
 from jaxpool import compare_with_torch
 
@@ -88,6 +89,7 @@ def test_each_run_starts_from_the_same_state_and_an_error_leaves_it_too(torch):
     assert not hasattr(counter, "last")
 
 
+@slow
 def test_transforms_of_torch_func_still_run(torch):
     layer = torch.nn.Linear(3, 2)
     assert compare_with_torch(torch.vmap(layer), port_of(layer), X)

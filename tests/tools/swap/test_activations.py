@@ -235,6 +235,7 @@ def test_an_input_that_was_donated_is_not_read_again():
     assert_same(jax.vmap(swapped(model))(x), jax.vmap(model)(x))
 
 
+@slow
 def test_an_activation_moves_in_every_librarys_layers(keras, haiku):
     layers = [keras.layers.ReLU(), keras.layers.MaxPool2D()]
     in_haiku = haiku.transform(lambda x: haiku.MaxPool(2, 2, "VALID")(jax.nn.relu(x)))
@@ -381,6 +382,7 @@ def test_the_choice_is_checked_and_pickled():
         assert bool(packed_shapes(copy, jnp.ones(8))) == activations
 
 
+@slow
 def test_no_tracer_outlives_the_call():
     model = swapped(jax.jit(lambda x: MAX_POOLS["flax"](jax.nn.relu(x)) + jax.nn.relu(x).sum()))
     with jax.checking_leaks():
