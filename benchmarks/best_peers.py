@@ -135,7 +135,7 @@ def uneven_adaptive_maxima(bench: Bench) -> list[Row]:
             "torch": bench.by_torch("adaptive_max_pool2d", x, count),
         }
         rows.append(against(f"{size_name(shape)} to {count}", bench.race(turns)))
-    return rows[: len(chosen)] + with_mean(rows[len(chosen) :])
+    return with_mean(rows, start=len(chosen))
 
 
 def maxima_in_3d(bench: Bench) -> list[Row]:
@@ -152,4 +152,4 @@ def maxima_in_3d(bench: Bench) -> list[Row]:
             "torch": bench.by_torch("max_pool3d", x, size, stride, pad),
         }
         rows.append(against(size_name(shape, (size, stride, pad)), bench.race(turns)))
-    return rows[: len(chosen)] + with_mean(rows[len(chosen) :])
+    return with_mean(rows, start=len(chosen))

@@ -17,9 +17,10 @@ def against(case: str, ms: dict[str, float]) -> Row:
     }
 
 
-def with_mean(rows: list[Row]) -> list[Row]:
+def with_mean(rows: list[Row], *, start: int = 0) -> list[Row]:
+    """The rows, and then the geometric mean of each ratio from row `start` on."""
     ratios = [column for column in rows[0] if "vs " in column]
-    means = {c: math.exp(statistics.fmean(math.log(row[c]) for row in rows)) for c in ratios}
+    means = {c: math.exp(statistics.fmean(math.log(r[c]) for r in rows[start:])) for c in ratios}
     return [*rows, {"case": "geometric mean", **means}]
 
 

@@ -1,12 +1,14 @@
-"""A flag per element, kept as the bits of a byte per window."""
+"""A flag per element, kept as the bits of an integer per window."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpool._backends.bits import bits_dtype
 from jaxpool._windows.slicing import cut, pad
 from jaxpool._windows.window import Window
 
@@ -14,10 +16,9 @@ Elementwise = Callable[[Array], Array]
 
 
 class FlagLoops:
-    """For windows of at most eight taps that tile the array. The last may hang over its end."""
+    """For windows of a few taps that tile the array. The last may hang over its end."""
 
     def __init__(self, window: Window) -> None:
-        self.window = window
         self._slides = sorted(window.slides, key=lambda slide: slide.axis)
         # Where the taps lie, once each pooled axis is split into its windows and their taps.
         self.tap_axes = [slide.axis + i + 1 for i, slide in enumerate(self._slides)]
@@ -29,18 +30,23 @@ class FlagLoops:
         x, bits = lax.optimization_barrier((x, self.pack(test, self.split(x))))
         return [fn(x), bits]
 
-    def split(self, x: Array) -> Array:
-        """`x`, with each pooled axis as two: its windows, and their taps."""
-        x = pad(x, {s.axis: (0, s.count * s.size - s.length) for s in self._slides}, 0)
+    def split(self, x: Array, fill: Any = 0) -> Array:
+        """`x`, with each pooled axis as two: its windows, and their taps. `fill` pads it."""
+        x = pad(x, {s.axis: (0, s.count * s.size - s.length) for s in self._slides}, fill)
         shape = list(x.shape)
         for slide, tap_axis in zip(self._slides, self.tap_axes, strict=True):
             shape[tap_axis - 1 : tap_axis] = slide.count, slide.size
         return x.reshape(shape)
 
     def pack(self, test: Elementwise, split: Array) -> Array:
-        """Bit `j` of a window's byte is set if its tap `j` passes `test`."""
-        terms = jnp.where(test(split), self._bit_of_each_tap(split.ndim), np.uint8(0))
-        return lax.reduce(terms, np.uint8(0), lax.bitwise_or, self.tap_axes)
+        """Bit `j` of a window is set if its tap `j` passes `test`."""
+        bits = self.as_bits(test(split))
+        return lax.reduce(bits, np.zeros((), bits.dtype), lax.bitwise_or, self.tap_axes)
+
+    def as_bits(self, flags: Array) -> Array:
+        """For flags that have been split: each tap's own bit where its flag is set, else 0."""
+        bit = self._bit_of_each_tap(flags.ndim)
+        return jnp.where(flags, bit, np.zeros((), bit.dtype))
 
     def unpack(self, bits: Array) -> Array:
         """The flag of each element."""
@@ -53,4 +59,5 @@ class FlagLoops:
     def _bit_of_each_tap(self, ndim: int) -> Array:
         sizes = dict(zip(self.tap_axes, (slide.size for slide in self._slides), strict=True))
         shape = [sizes.get(axis, 1) for axis in range(ndim)]
-        return (np.uint8(1) << lax.iota(np.uint8, math.prod(shape))).reshape(shape)
+        taps = math.prod(shape)
+        return (1 << lax.iota(bits_dtype(taps), taps)).reshape(shape)

@@ -117,7 +117,7 @@ class _WholeLoopsOnOneGpu(WholeLoops):
 
         # Where the backward pass is in the same program, it reads these bits, and no flags.
         y, bits = self.isolate(search, extrema, bits)
-        return y, groups.flags(bits).astype(np.int8)
+        return y, groups.unpack(bits).astype(np.int8)
 
 
 def _is_best_grouped(x: Array, slide: WholeAxis) -> bool:

@@ -13,19 +13,21 @@ from jax import Array, lax
 
 from jaxpool._arguments import dtypes
 from jaxpool._backends import bits as winner_bits
+from jaxpool._backends.flags import FlagLoops
 from jaxpool._backends.interface import extreme
-from jaxpool._windows.geometry import WholeAxis, ceil_div
+from jaxpool._windows.geometry import Slide, WholeAxis, ceil_div
 from jaxpool._windows.plan import MOST_TAPS
-from jaxpool._windows.slicing import along, cut, pad
+from jaxpool._windows.window import Window
 
 
-class Groups:
+class Groups(FlagLoops):
     """An axis, cut into equal groups. The last may hang over its end."""
 
     def __init__(self, slide: WholeAxis) -> None:
-        self.axis, self.length = slide.axis, slide.length
         self.count = ceil_div(slide.length, MOST_TAPS)
         self.size = ceil_div(slide.length, self.count)
+        groups = Slide(slide.axis, slide.length, self.count, self.size, self.size)
+        super().__init__(Window((groups,)))
 
     def search(
         self, x: Array, present: Array | None, *, largest: bool, first: bool
@@ -36,7 +38,7 @@ class Groups:
         if present is not None:
             x = jnp.where(present, x, monoid.identity)
         is_real = jnp.ones_like(x, bool) if present is None else jnp.broadcast_to(present, x.shape)
-        bit = jnp.where(self._split(is_real, False), self._bit(x.ndim), 0)
+        bit = self.as_bits(self.split(is_real, False))
 
         def merge(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
             y = monoid.merge(a[0], b[0])
@@ -44,21 +46,6 @@ class Groups:
             return y, lax.bitwise_or(*kept)
 
         identities = (monoid.identity, np.zeros((), bit.dtype))
-        y, bits = lax.reduce(
-            (self._split(x, monoid.identity), bit), identities, merge, (self.axis + 1,)
-        )
+        split = self.split(x, monoid.identity)
+        y, bits = lax.reduce((split, bit), identities, merge, self.tap_axes)
         return y, winner_bits.as_saved(bits, y, self.size, first=first)
-
-    def flags(self, bits: Array) -> Array:
-        """For each element, whether its bit is set."""
-        is_set = lax.expand_dims(bits, (self.axis + 1,)) & self._bit(bits.ndim) != 0
-        return cut(lax.collapse(is_set, self.axis, self.axis + 2), {self.axis: range(self.length)})
-
-    def _bit(self, ndim: int) -> Array:
-        return along(
-            self.axis + 1, ndim + 1, 1 << lax.iota(winner_bits.bits_dtype(self.size), self.size)
-        )
-
-    def _split(self, x: Array, fill: object) -> Array:
-        x = pad(x, {self.axis: (0, self.count * self.size - self.length)}, fill)
-        return x.reshape(*x.shape[: self.axis], self.count, self.size, *x.shape[self.axis + 1 :])

@@ -16,29 +16,17 @@ from jaxpool._windows.stencils import Lookup
 _MOST_COVERS = 4
 
 
-def covers_of(lookup: Lookup) -> np.ndarray:
-    """Row `i`: for each input, where it appears in the flat table for the `i`th time, or -1."""
-    flat = lookup.positions.ravel()
-    slots = np.argsort(flat, kind="stable")[np.count_nonzero(flat < 0) :]
-    places = flat[slots]
-    covers = np.full((np.bincount(places).max(), lookup.length), -1)
-    covers[np.arange(len(slots)) - np.searchsorted(places, places), places] = slots
-    return covers
-
-
 class LookupLoops(TapLoops):
     def __init__(self, lookup: Lookup) -> None:
-        self.axis, self.length, self.size = lookup.axis, lookup.length, lookup.size
-        self.lookup, self.positions = lookup, lookup.positions
+        self.lookup, self.axis, self.size = lookup, lookup.axis, lookup.size
 
     def taps(self, x: Array, fill: Any) -> list[Array]:
-        return [self._take(x, places, fill) for places in self.positions.T]
+        return [self._take(x, places, fill) for places in self.lookup.positions.T]
 
     def real_bits(self, ndim: int) -> Array | None:
-        if self.positions.min() >= 0:
+        if self.lookup.positions.min() >= 0:
             return None
-        bits = ((self.positions >= 0) << np.arange(self.size)).sum(1)
-        return along(self.axis, ndim, jnp.asarray(bits, np.uint32))
+        return along(self.axis, ndim, jnp.asarray(self.lookup.real_bits(), np.uint32))
 
     def merge_covers(
         self,
@@ -48,24 +36,21 @@ class LookupLoops(TapLoops):
         monoid: Monoid,
         dtype: np.dtype,
     ) -> Array:
-        def read(slots: np.ndarray, inputs: Sequence[Array]) -> Array:
-            # An element with no such cover has no bit, so it does not matter what it reads.
-            windows, taps = np.divmod(np.maximum(slots, 0), self.size)
-            bit = along(self.axis, outputs[0].ndim, ((slots >= 0) << taps).astype(np.uint32))
+        def read(windows: np.ndarray, bits: np.ndarray, inputs: Sequence[Array]) -> Array:
+            bit = along(self.axis, outputs[0].ndim, bits.astype(np.uint32))
             return visit(
                 Cover(bit, lambda: True, inputs, [self._take(y, windows) for y in outputs])
             )
 
-        covers = covers_of(self.lookup)
-        if len(covers) <= _MOST_COVERS:
-            total = functools.reduce(monoid.merge, (read(slots, inputs) for slots in covers))
-            return total.astype(dtype)
+        windows, bits = self.lookup.covers()
+        count, length = windows.shape
+        if count <= _MOST_COVERS:
+            values = (read(*cover, inputs) for cover in zip(windows, bits, strict=True))
+            return functools.reduce(monoid.merge, values).astype(dtype)
         # Enlarging many times over: one gather for all the covers keeps the program short.
-        inputs = [
-            x if x.shape[self.axis] == 1 else jnp.repeat(x, len(covers), self.axis) for x in inputs
-        ]
-        value = read(covers.T.ravel(), inputs)
-        shape = (*value.shape[: self.axis], self.length, len(covers), *value.shape[self.axis + 1 :])
+        inputs = [x if x.shape[self.axis] == 1 else jnp.repeat(x, count, self.axis) for x in inputs]
+        value = read(windows.T.ravel(), bits.T.ravel(), inputs)
+        shape = (*value.shape[: self.axis], length, count, *value.shape[self.axis + 1 :])
         identity = np.array(monoid.identity, value.dtype)
         total = lax.reduce(value.reshape(shape), identity, monoid.merge, (self.axis + 1,))
         return total.astype(dtype)

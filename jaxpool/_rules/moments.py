@@ -33,6 +33,9 @@ from jaxpool._windows.window import Window
 _SCALED_PEAK = 2.0**40
 # Times this, a weight that counts does not make the smallest element vanish.
 _WEIGHT_BOOST = 2.0**24
+# A variance is a mean square less a squared mean. The subtraction costs no digit if the first is
+# at least this many times the second.
+_SAFE_RATIO = 64
 
 
 class Moments(NamedTuple):
@@ -222,8 +225,14 @@ def _about_a_rough_mean(average: Average, x: Array, eps: float) -> tuple[Moments
     rough = average.of(x)
     rest, squares = average.of(x - rough), average.of(jnp.square(x - rough))
     mean, variance = rough + rest, jnp.maximum(squares - rest * rest, 0)
-    std = average.or_zero(jnp.where(variance == 0, math.sqrt(eps), jnp.sqrt(variance + eps)))
-    return Moments(mean, std, rounding=rough - mean + rest), 64 * rest * rest <= squares + eps
+    std = _exact_if_constant(average, jnp.sqrt(variance + eps), variance, eps)
+    is_accurate = _SAFE_RATIO * rest * rest <= squares + eps
+    return Moments(mean, std, rounding=rough - mean + rest), is_accurate
+
+
+def _exact_if_constant(average: Average, std: Array, variance: Array, eps: float) -> Array:
+    """`std`, but exactly the root of `eps` with no variance, and 0 where nothing counts."""
+    return average.or_zero(jnp.where(variance == 0, math.sqrt(eps), std))
 
 
 def _with_scales(
@@ -278,7 +287,7 @@ def _in_units(average: Average, x: Array, rough: Array, unit: Array, eps: float)
     floor = not_folded(jnp.asarray(math.sqrt(eps), x.dtype)) * scale
     std = jnp.sqrt(variance + jnp.square(floor)) * unit
     # Beside huge elements, the scaled `eps` is lost.
-    std = average.or_zero(jnp.where(variance == 0, math.sqrt(eps), std))
+    std = _exact_if_constant(average, std, variance, eps)
     return Moments(mean * unit, std, rounding=(rough - mean + rest) * unit)
 
 

@@ -1,6 +1,6 @@
 """A window of any size, as a few passes of short windows.
 
-Level 0 is the input and the last level is the output. Each pass reduces one level into a later
+Level 0 is the input and level -1 is the output. Each pass reduces one level into a later
 one, and every tap of the window lies on exactly one path through the passes, so maxima, tie
 counts and sums all compose exactly. The passes into a level are in the order of their taps.
 """
@@ -27,6 +27,7 @@ _MOST_TAPS_OF_A_TILE = 32
 _MOST_COVERS = 9
 # What writing and reading one more level costs, in taps.
 _PASS_COST = 8
+_OUTPUT = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +36,16 @@ class Pass:
     source: int
     target: int
     stencil: Stencil
-    # Whether `target` is the last level.
-    is_into_output: bool = True
+
+    @property
+    def is_into_output(self) -> bool:
+        return self.target == _OUTPUT
 
 
 ApplyPass = Callable[[Pass, Array], Array]
 Merge = Callable[[Array, Array], Array]
+# One axis, or two that are pooled together. A long one takes several passes.
+_Stage = Slide | Bins | Grid
 
 
 class Plan:
@@ -49,6 +54,8 @@ class Plan:
     With `at_once`, evenly spaced windows take just one. With `any_order`, the passes need not meet
     a window's taps in row-major order.
     """
+
+    output = _OUTPUT
 
     def __init__(self, window: Window, at_once: bool, any_order: bool) -> None:
         self.window = window
@@ -59,37 +66,24 @@ class Plan:
 
         whole = tuple(s for s in window.slides if isinstance(s, WholeAxis))
         if whole:
-            self._add(0, next(self._levels), Whole(whole))
+            self._add(0, _OUTPUT, Whole(whole))
             return
-        slides = [s.trimmed() if isinstance(s, Slide) else s for s in window.slides]
+        slides = [
+            s.trimmed() if isinstance(s, Slide) else s
+            for s in window.slides
+            if not isinstance(s, WholeAxis)
+        ]
         even = tuple(s for s in slides if isinstance(s, Slide))
         if len(even) == len(slides) and (at_once or window.is_symbolic or _one_pass_serves(even)):
-            self._add(0, next(self._levels), Grid(even))
+            self._add(0, _OUTPUT, Grid(even))
             return
-        # One axis at a time costs 2k taps, not k*k. Two strided axes of a volume can share a pass.
-        pair = even[:2] if len(even) == len(slides) > 2 else ()
-        pair = pair if pair and all(s.stride > 1 for s in pair) and _one_pass_serves(pair) else ()
-        stages: list[Any] = [Grid(pair), *slides[2:]] if pair else slides
-        # A pass over the first axis reads the longest runs of memory, so it is best given the whole
-        # input, if it leaves the others less to do. Otherwise the last axis goes first, so that the
-        # first winner of the first winning row is the first in row-major order.
-        is_halved = 2 * slides[0].count <= slides[0].length + 1
+        *earlier, last = _stages(slides, any_order=any_order)
         source = 0
-        for stage in stages if any_order and is_halved else reversed(stages):
-            if isinstance(stage, Grid):
-                self._add(source, next(self._levels), stage)
-            elif isinstance(stage, Bins):
-                self._add_bins(source, next(self._levels), stage)
-            elif stage != Slide(stage.axis, stage.length, stage.length, 1, 1):
-                self._add_slide(source, next(self._levels), stage)
-            source = self.output if self.passes else 0
-        self.passes = [
-            dataclasses.replace(p, is_into_output=p.target == self.output) for p in self.passes
-        ]
-
-    @property
-    def output(self) -> int:
-        return self.passes[-1].target
+        for stage in earlier:
+            target = next(self._levels)
+            self._add_stage(source, target, stage)
+            source = target
+        self._add_stage(source, _OUTPUT, last)
 
     def forward(self, x: Any, step: ApplyPass, merge: Merge = jnp.add) -> dict[int, Any]:
         """Every level, given the input and what a pass makes of its source."""
@@ -107,6 +101,14 @@ class Plan:
 
     def _add(self, source: int, target: int, stencil: Stencil) -> None:
         self.passes.append(Pass(len(self.passes), source, target, stencil))
+
+    def _add_stage(self, source: int, target: int, stage: _Stage) -> None:
+        if isinstance(stage, Grid):
+            self._add(source, target, stage)
+        elif isinstance(stage, Bins):
+            self._add_bins(source, target, stage)
+        else:
+            self._add_slide(source, target, stage)
 
     def _add_slide(self, source: int, target: int, slide: Slide) -> None:
         if slide.size <= MOST_TAPS:
@@ -136,9 +138,29 @@ class Plan:
         self._add_slide(level, target, Slide(bins.axis, len(positions), bins.count, parts, parts))
 
 
-@functools.lru_cache(maxsize=256)
+_cached_plan = functools.lru_cache(maxsize=256)(Plan)
+
+
 def plan_for(window: Window, *, at_once: bool = False, any_order: bool = False) -> Plan:
-    return Plan(window, at_once, any_order)
+    return _cached_plan(window, at_once, any_order)
+
+
+def _stages(slides: list[Slide | Bins], *, any_order: bool) -> list[_Stage]:
+    """What to pool, in order. One axis at a time costs 2k taps, not k*k."""
+    stages: list[_Stage] = [*slides]
+    even = tuple(s for s in slides if isinstance(s, Slide))
+    # Two strided axes of a volume can share a pass.
+    pair = even[:2] if len(even) == len(slides) > 2 else ()
+    if pair and all(s.stride > 1 for s in pair) and _one_pass_serves(pair):
+        stages[:2] = [Grid(pair)]
+    # A pass over the first axis reads the longest runs of memory, so it is best given the whole
+    # input, if it leaves the others less to do. Otherwise the last axis goes first, so that the
+    # first winner of the first winning row is the first in row-major order.
+    is_halved = 2 * slides[0].count <= slides[0].length + 1
+    if not (any_order and is_halved):
+        stages.reverse()
+    unchanged = {Slide(s.axis, s.length, s.length, 1, 1) for s in even}
+    return [stage for stage in stages if stage not in unchanged]
 
 
 def _one_pass_serves(slides: tuple[Slide, ...]) -> bool:

@@ -56,6 +56,25 @@ class Lookup:
     def size(self) -> int:
         return self.positions.shape[1]
 
+    def real_bits(self, step: int = 1) -> np.ndarray:
+        """Per window, the bits of the taps that are real elements. Tap `j` has bit `j * step`."""
+        return ((self.positions >= 0) << np.arange(self.size) * step).sum(1)
+
+    def covers(self, step: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """In row `i`, the `i`th window that holds each element, and the bit of its tap there.
+
+        The bit is 0 for an element that is in fewer windows.
+        """
+        flat = self.positions.ravel()
+        by_element = np.argsort(flat, kind="stable")[np.count_nonzero(flat < 0) :]
+        elements = flat[by_element]
+        slots = np.full((np.bincount(elements).max(), self.length), -1)
+        slots[np.arange(len(elements)) - np.searchsorted(elements, elements), elements] = by_element
+        windows, taps = np.divmod(slots, self.size)
+        # With no bit, any window will do. A recent one is still in the cache.
+        recent = np.maximum.accumulate(np.maximum(windows, 0), axis=1)
+        return np.where(slots < 0, recent, windows), (slots >= 0) << taps * step
+
 
 @dataclasses.dataclass(frozen=True)
 class Whole:

@@ -15,7 +15,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._backends.blocks import product
-from jaxpool._backends.lookup import covers_of
 from jaxpool._windows.geometry import Slide
 from jaxpool._windows.slicing import along
 from jaxpool._windows.stencils import Grid, Lookup
@@ -72,13 +71,12 @@ class Rows:
         """Per window, the bits of the taps that are real elements; `None` if all are."""
         if all(lookup.positions.min() >= 0 for lookup in self._lookups):
             return None
-        return self._bits(
-            ((lookup.positions >= 0) << np.arange(lookup.size) * weight).sum(1)
-            for lookup, weight in self._weighted()
-        )
+        return self._bits(lookup.real_bits(step) for lookup, step in self._with_steps())
 
     def covers(self) -> list[RowCover]:
-        along_each_axis = (_covers_along(lookup, weight) for lookup, weight in self._weighted())
+        along_each_axis = (
+            zip(*lookup.covers(step), strict=True) for lookup, step in self._with_steps()
+        )
         parts = (zip(*cover, strict=True) for cover in itertools.product(*along_each_axis))
         return [RowCover(windows, self._bits(factors)) for windows, factors in parts]
 
@@ -97,7 +95,7 @@ class Rows:
         )
         return taken.reshape(*index.shape, -1)
 
-    def _weighted(self) -> list[tuple[Lookup, int]]:
+    def _with_steps(self) -> list[tuple[Lookup, int]]:
         """Each axis, and how many taps of the whole window one step along it is worth."""
         sizes = [lookup.size for lookup in self._lookups]
         return [(lookup, math.prod(sizes[i + 1 :])) for i, lookup in enumerate(self._lookups)]
@@ -114,17 +112,6 @@ def _listed(slide: Slide) -> Lookup:
     positions = np.arange(slide.count)[:, None] * slide.stride + offsets
     is_real = (positions >= 0) & (positions < slide.length)
     return Lookup(slide.axis, slide.length, np.where(is_real, positions, -1))
-
-
-def _covers_along(lookup: Lookup, weight: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each cover, its windows, and this axis's factor of its bits."""
-    covers = []
-    for slots in covers_of(lookup):
-        windows, taps = np.divmod(slots, lookup.size)
-        # With no such cover, any window will do. A recent one is still in the cache.
-        windows = np.where(slots < 0, np.maximum.accumulate(np.maximum(windows, 0)), windows)
-        covers.append((windows, (slots >= 0) << taps * weight))
-    return covers
 
 
 def _without_gaps(positions: np.ndarray) -> np.ndarray:
