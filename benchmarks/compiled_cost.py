@@ -27,6 +27,8 @@ from jax.experimental import topologies
 from benchmarks.hlo import bytes_per_kernel
 
 TARGETS = ("H100", "v5e")
+# The kernels and their buffers are settled before LLVM runs, so a count needs no optimised code.
+FOR_COUNTING = {"H100": {"xla_backend_optimization_level": 0}, "v5e": {}}
 
 _H100 = """
 gpu_device_info {
@@ -60,7 +62,7 @@ def device(target: str) -> Any:
     return found.devices[0]
 
 
-def compile_both(target: str, fn: Callable[..., Any], *args: Any) -> Any:
+def compile_both(target: str, fn: Callable[..., Any], *args: Any, options: Any = None) -> Any:
     """Forward and backward, with a barrier between them, as the rest of a network would be."""
 
     def both(grad: jax.Array, *args: Any) -> Any:
@@ -68,7 +70,7 @@ def compile_both(target: str, fn: Callable[..., Any], *args: Any) -> Any:
         y, pullback, grad = jax.lax.optimization_barrier((y, pullback, grad))
         return y, pullback(grad)
 
-    return compile_for(target, both, (jax.eval_shape(fn, *args), *args))
+    return compile_for(target, both, (jax.eval_shape(fn, *args), *args), options)
 
 
 def compile_for(target: str, fn: Callable[..., Any], args: Any, options: Any = None) -> Any:
@@ -78,7 +80,7 @@ def compile_for(target: str, fn: Callable[..., Any], args: Any, options: Any = N
 
 
 def cost(target: str, fn: Callable[..., Any], *args: Any) -> Cost:
-    return cost_of(compile_both(target, fn, *args))
+    return cost_of(compile_both(target, fn, *args, options=FOR_COUNTING[target]))
 
 
 def cost_of(compiled: Any) -> Cost:

@@ -10,7 +10,7 @@ from flax import linen
 
 import jaxpool
 from benchmarks import zoo
-from benchmarks.compiled_cost import Cost, compile_for, cost_of
+from benchmarks.compiled_cost import FOR_COUNTING, Cost, compile_for, cost_of
 from benchmarks.networks import training_step
 from benchmarks.report import Row, size_name
 
@@ -66,7 +66,7 @@ def networks() -> Iterator[Network]:
 def step_cost(apply: Callable[..., Any], variables: Any, x: jax.ShapeDtypeStruct) -> Cost:
     step, first_state = training_step(apply)
     arguments = variables, jax.eval_shape(first_state, variables), x
-    return cost_of(compile_for("H100", step, arguments, _OPTIONS))
+    return cost_of(compile_for("H100", step, arguments, _OPTIONS | FOR_COUNTING["H100"]))
 
 
 def measure(network: Network, dtype: str) -> Row:

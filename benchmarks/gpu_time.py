@@ -50,15 +50,11 @@ def kernel_costs(pool: Callable[..., Any], x: Any) -> Iterator[dict[str, float]]
         compiled = compile_for("H100", both, (x, jax.eval_shape(pool, x)), options)
         (sequence,) = Path(folder).glob("*thunk_sequence.txt")
         launches = re.findall(r"(\S+) grid: \[(.*?)\] threads: \[(.*?)\]", sequence.read_text())
-        files = {
-            name: file
-            for file in Path(folder).glob("*.ptx")
-            for name in re.findall(r"\.entry (\w+)", file.read_text())
-        }
+        kernels = _machine_code(Path(folder))
         # This fails on a copy or a library call, which has no code to count.
         for launch, moved in zip(launches, bytes_per_kernel(compiled.as_text()), strict=True):
             blocks, width = (math.prod(map(int, sizes.split(","))) for sizes in launch[1:])
-            code = _machine_code(files[launch[0].replace(".", "_")])
+            code = kernels[launch[0].replace(".", "_")]
             loaded = sum(_bytes_loaded(op) for op in code if op.startswith("LDG"))
             costs = moved, blocks * width * len(code), blocks * width * loaded, blocks
             yield {
@@ -66,12 +62,17 @@ def kernel_costs(pool: Callable[..., Any], x: Any) -> Iterator[dict[str, float]]
             }
 
 
-def _machine_code(ptx: Path) -> list[str]:
-    binary = ptx.with_suffix(".cubin")
-    subprocess.run([_TOOLS / "ptxas", "-arch=sm_90a", ptx, "-o", binary], check=True)
-    text = subprocess.check_output([_TOOLS / "nvdisasm", "-c", binary], text=True)
-    ops = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?(\S+?)[ ;]", text)
-    return [op for op in ops if op != "NOP"]
+def _machine_code(folder: Path) -> dict[str, list[str]]:
+    """Each kernel's instructions. They go in one file, since `nvdisasm` is slow to start."""
+    binary, sources = folder / "kernels.cubin", sorted(folder.glob("*.ptx"))
+    subprocess.run([_TOOLS / "ptxas", "-arch=sm_90a", *sources, "-o", binary], check=True)
+    text = subprocess.check_output([_TOOLS / "nvdisasm", "-c", "-ndf", binary], text=True)
+    _, *parts = re.split(r"\.section\s+\.text\.(\w+)", text)
+    instruction = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?(\S+?)[ ;]")
+    return {
+        name: [op for op in instruction.findall(code) if op != "NOP"]
+        for name, code in zip(parts[::2], parts[1::2], strict=True)
+    }
 
 
 def _bytes_loaded(op: str) -> int:
