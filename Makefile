@@ -7,9 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_mnist.py
 
-# Otherwise glibc hands freed arrays back to the kernel, and page faults slow the tests down.
-test test-all: export MALLOC_MMAP_THRESHOLD_ = 33554432
-test test-all: export MALLOC_TRIM_THRESHOLD_ = 268435456
+# Otherwise glibc hands freed arrays back to the kernel, and page faults slow the compilers down.
+test test-all accelerators: export MALLOC_MMAP_THRESHOLD_ = 33554432
+test test-all accelerators: export MALLOC_TRIM_THRESHOLD_ = 268435456
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal --quick
 

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import importlib.util
 import os
@@ -128,6 +129,19 @@ def _release_executables():
     # What is left will stay. Every check for a leak would otherwise walk through all of it.
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_mlir_context():
+    """JAX makes a context for each program that it lowers, which takes a tenth of a test's time.
+
+    No public setting shares one, so this is only for Python 3.11, whose JAX no longer changes.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.version_info < (3, 12):
+            mlir = importlib.import_module("jax._src.interpreters.mlir")
+            patch.setattr(mlir, "make_ir_context", functools.cache(mlir.make_ir_context))
+        yield
 
 
 @contextlib.contextmanager
