@@ -185,6 +185,15 @@ def quick_compiler(request):
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_tier_unoptimised(request):
+    """Outside `backends/`, and only on Python 3.11, where CI runs the same tests optimised."""
+    is_quick = request.config.getoption("quick") and sys.version_info < (3, 12)
+    is_off = is_quick and request.path.parent.name != "backends"
+    with _llvms_optimiser(on=False) if is_off else contextlib.nullcontext():
+        yield
+
+
 @pytest.fixture
 def fast_code():
     """Undoes `quick_compiler`, for a test that spends longer running than compiling."""
