@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Python will byte-compile what is imported, which is a small part of torch.
+export PIP_COMPILE = 0
+
 .PHONY: demo test test-all lint docs benchmark accelerators tpu-counts
 
 demo: $(VENV)/.examples
