@@ -95,7 +95,7 @@ def _mean_for_training(
 
     def step(pass_: Pass, x: Array) -> Array:
         loops = backend.on(pass_)
-        return loops.add_up(x) if pass_.target == plan.output else loops.reduce(x, SUM)
+        return loops.add_up(x) if pass_.is_into_output else loops.reduce(x, SUM)
 
     total = plan.forward(masked(dtypes.widened(x), mask), step)[plan.output]
     return [_divided(window, total, mask, **divisor).astype(x.dtype)]

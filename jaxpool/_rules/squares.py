@@ -31,7 +31,7 @@ class PlainSquares:
 
         def step(pass_: Pass, x: Array) -> Array:
             loops = backend.on(pass_)
-            return loops.add_up(x) if pass_.target == self._plan.output else loops.reduce(x, SUM)
+            return loops.add_up(x) if pass_.is_into_output else loops.reduce(x, SUM)
 
         # Only a window of zeros may have a sum of 0, so a square that vanishes leaves a trace.
         squares = x * x + jnp.where(x == 0, 0, info.tiny)
