@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from flax import nnx
 from huggingface_hub import hf_hub_download
+from jax.nn.initializers import constant
 from matplotlib.cbook import get_sample_data
 from PIL import Image, ImageOps
 from safetensors.numpy import load_file
@@ -24,15 +25,11 @@ BLOCKS = [(f"layer{n}.{i}", 2 if n > 1 and i == 0 else 1) for n in (1, 2, 3, 4) 
 NORM = ("running_mean", "running_var", "weight", "bias")
 
 
-def starting_at(value: np.ndarray) -> nnx.Initializer:
-    """Spares Flax drawing random weights, which compiles a program for each shape."""
-    return lambda *_: jnp.asarray(value)
-
-
 def conv_norm(weights: Weights, conv_name: str, norm_name: str, stride: int) -> nnx.Module:
     kernel, rngs = weights[f"{conv_name}.weight"].transpose(2, 3, 1, 0), nnx.Rngs(0)
     size, _, inputs, outputs = kernel.shape
-    options = {"padding": size // 2, "use_bias": False, "kernel_init": starting_at(kernel)}
+    # Drawing random weights, only to replace them, would compile a program for each shape.
+    options = {"padding": size // 2, "use_bias": False, "kernel_init": constant(kernel)}
     conv = nnx.Conv(inputs, outputs, (size, size), stride, **options, rngs=rngs)
     norm = nnx.BatchNorm(outputs, use_running_average=True, rngs=rngs)
     for variable, part in zip((norm.mean, norm.var, norm.scale, norm.bias), NORM, strict=True):
@@ -52,7 +49,7 @@ class Block(nnx.Module):
 
 
 def flax_resnet(weights: Weights) -> nnx.Module:
-    kernel, bias = starting_at(weights["fc.weight"].T), starting_at(weights["fc.bias"])
+    kernel, bias = constant(weights["fc.weight"].T), constant(weights["fc.bias"])
     head = nnx.Linear(512, 1000, kernel_init=kernel, bias_init=bias, rngs=nnx.Rngs(0))
     return nnx.Sequential(
         conv_norm(weights, "conv1", "bn1", 2),
