@@ -18,6 +18,7 @@ from helpers import assert_close, assert_pairs_close, grad_of_sum
 from stored import write_wrapped
 from stored.write import ARGUMENTS, LEARNED, LinenModel, X, nnx_model, output
 from stored.write_tools import IDS
+from stored.write_twins import ROWS
 from tiers import slow
 
 import jaxpool
@@ -105,12 +106,12 @@ def test_pickles_of_the_newer_layers_load(tools, api):
     assert_close(tools["torch layer"](X), reference.avg_pool(X, 2, axes=(-2, -1)))
 
 
-def format_3(name):
-    return pickle.loads((STORED.with_name("format_3") / f"{name}.pickle").read_bytes())
+def loaded(folder, name):
+    return pickle.loads((STORED.with_name(folder) / f"{name}.pickle").read_bytes())
 
 
 def assert_is_wrapped_as_stored(way, model):
-    """Site 1 is still the pool: it splits its ties, has its gradient tripled, or both."""
+    """The chosen site is still the pool: it splits its ties, has its gradient tripled, or both."""
     call = functools.partial(model.apply, {}) if isinstance(model, linen.Module) else model
     x, y = write_wrapped.X.ravel(), np.tanh(write_wrapped.X.ravel() / 2)
     assert_close(call(write_wrapped.X).ravel(), y[::2])
@@ -119,17 +120,18 @@ def assert_is_wrapped_as_stored(way, model):
         assert_close(grad_of_sum(call, x.reshape(1, 4, 1)).ravel(), shares * (1 - y**2) / 2)
 
 
+@pytest.mark.parametrize("folder", ["format_3", "format_4"])
 @pytest.mark.parametrize("kind", [*write_wrapped.models(), pytest.param("keras", marks=slow)])
-def test_pickles_of_wrapped_models_keep_their_sites(kind, request):
+def test_pickles_of_wrapped_models_keep_their_sites(kind, folder, request):
     if kind == "keras":
         request.getfixturevalue("keras")
-    for way, model in format_3(kind).items():
+    for way, model in loaded(folder, kind).items():
         assert_is_wrapped_as_stored(way, model)
         assert_is_wrapped_as_stored(way, pickle.loads(pickle.dumps(model)))
 
 
 def test_pickled_findings_and_other_results_keep_their_values():
-    stored = format_3("results")
+    stored = loaded("format_3", "results")
     assert [finding.site for finding in stored["report"].findings()] == [stored["finding"].site]
     assert "1 of 2 features" in str(stored["finding"]) and stored["finding"].source is None
     assert (stored["finding"].kind, stored["finding"].site.kind) == ("dead", "relu")
@@ -143,6 +145,31 @@ def test_pickled_findings_and_other_results_keep_their_values():
     assert all(value is getattr(jaxpool, name) for name, value in stored["functions"].items())
 
 
+def test_pickled_reports_give_their_findings_again():
+    stored = loaded("format_4", "results")
+    dead, scanned, not_finite = stored["reports"].values()
+    assert [(f.kind, f.site.kind) for f in dead.findings()] == [("dead", "relu")]
+    assert not_finite.findings() == [stored["finding"]]
+    assert (stored["finding"].operation, stored["finding"].source) == ("sqrt", "write_twins.py:52")
+    # The minus infinity in front of the max pool is padding, and no fault.
+    assert stored["finding"].site.kind == "relu"
+
+    assert_close(scanned.rows[0].output, (ROWS.mean(-1), ROWS.std(-1)))
+    for summary in (stored["summary"], scanned.summary()):
+        assert_close(summary.rows[0].grad_output_norm, 20**0.5)
+        assert summary.rows[1].tie_share == 0.25 and "global_stats_pool" in str(summary)
+
+
+def test_pickled_comparisons_and_nnx_graphs_keep_their_values():
+    stored = loaded("format_4", "results")
+    for cause, comparison in stored["comparisons"].items():
+        assert not comparison and str(comparison).startswith(f"{cause}: The ")
+    first = stored["comparisons"]["values"].first_difference
+    assert (first.layer, first.operation, first.source) == ("1", "max_pool1d", "write_twins.py:64")
+    assert_is_wrapped_as_stored("both", nnx.merge(*stored["nnx graph"]))
+    assert_is_wrapped_as_stored("both", stored["hooked twin"])
+
+
 class _Names(pickle.Unpickler):
     def __init__(self, data):
         super().__init__(io.BytesIO(data))
@@ -154,7 +181,8 @@ class _Names(pickle.Unpickler):
 
 
 def test_a_new_pickle_names_no_private_module(tools):
-    everything = [tools, *map(format_3, [*write_wrapped.models(), "results"])]
+    names, folders = [*write_wrapped.models(), "results"], ["format_3", "format_4"]
+    everything = [tools, *(loaded(folder, name) for folder in folders for name in names)]
     everything.append(write_wrapped.wrapped_in_each_way(jaxpool.max_pool))
     loader = _Names(pickle.dumps(everything))
     loader.load()
