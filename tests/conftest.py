@@ -1,11 +1,9 @@
 import contextlib
-import functools
 import gc
 import importlib.util
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 import hypothesis
 import jax
@@ -131,19 +129,6 @@ def _release_executables():
     gc.freeze()
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _one_mlir_context():
-    """JAX makes a context for each program that it lowers, which takes a tenth of a test's time.
-
-    No public setting shares one, so this is only for Python 3.11, whose JAX no longer changes.
-    """
-    with pytest.MonkeyPatch.context() as patch:
-        if sys.version_info < (3, 12):
-            mlir = importlib.import_module("jax._src.interpreters.mlir")
-            patch.setattr(mlir, "make_ir_context", functools.cache(mlir.make_ir_context))
-        yield
-
-
 @contextlib.contextmanager
 def _llvms_optimiser(*, on):
     """On a CPU. XLA's own passes all still run."""
@@ -153,44 +138,10 @@ def _llvms_optimiser(*, on):
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-@contextlib.contextmanager
-def _older_code_generator():
-    """Wherever LLVM's optimiser is off. It compiles small programs in a third less time.
-
-    No public setting chooses it for a part of a run, so this is only for Python 3.11, whose JAX
-    no longer changes.
-    """
-    compiler = importlib.import_module("jax._src.compiler")
-    usual = compiler.get_compile_options
-
-    def get_compile_options(*args, **kwargs):
-        options = usual(*args, **kwargs)
-        if jax.config.values["jax_disable_most_optimizations"]:
-            options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
-        return options
-
-    with mock.patch.object(compiler, "get_compile_options", get_compile_options):
-        yield
-
-
 @pytest.fixture(scope="module")
-def quick_compiler(request):
+def quick_compiler():
     """For tests of what is traced, not of the machine code."""
-    # `compat/` draws random windows, and on a 3-D one the older generator ran out of memory.
-    is_older = sys.version_info < (3, 12) and request.path.parent.name != "compat"
-    with (
-        _llvms_optimiser(on=False),
-        _older_code_generator() if is_older else contextlib.nullcontext(),
-    ):
-        yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_tier_unoptimised(request):
-    """Outside `backends/`, and only on Python 3.11, where CI runs the same tests optimised."""
-    is_quick = request.config.getoption("quick") and sys.version_info < (3, 12)
-    is_off = is_quick and request.path.parent.name != "backends"
-    with _llvms_optimiser(on=False) if is_off else contextlib.nullcontext():
+    with _llvms_optimiser(on=False):
         yield
 
 
