@@ -20,7 +20,7 @@ from benchmarks import estimates, formulas, gpu_steps
 from benchmarks.estimates import DTYPES
 from benchmarks.formulas import Pool, bound
 from benchmarks.report import Row, size_name, table
-from tests.helpers import CROPPING, EVERY
+from tests.table import CROPPING, EVERY
 
 
 class Limit(NamedTuple):

@@ -19,7 +19,8 @@ import onnx
 import onnxruntime
 import pytest
 from flax import linen, nnx
-from helpers import EVERY, NOT_LINEAR, assert_close, assert_equal, normal, tied
+from helpers import assert_close, assert_equal, normal, tied
+from table import EVERY, NOT_LINEAR
 from tiers import quick_first, quick_only, slow
 
 import jaxpool

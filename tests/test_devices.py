@@ -7,16 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import (
-    EVERY,
-    ONE_WINDOW,
-    PER_EXAMPLE,
-    SLIDING,
-    assert_close,
-    assert_pairs_close,
-    tied,
-)
+from helpers import assert_close, assert_pairs_close, tied
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from table import EVERY, ONE_WINDOW, PER_EXAMPLE, SLIDING
 from tiers import ONE_PER_RULE, pairwise, quick_first, quick_only, slow
 
 import jaxpool

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import jax
 import pytest
-from helpers import EVERY, value_and_gradient
+from helpers import value_and_gradient
 from packaging.requirements import Requirement
+from table import EVERY
 from tiers import slow
 
 import jaxpool

@@ -11,8 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
-    EVERY,
-    PER_EXAMPLE,
     assert_close,
     assert_pairs_close,
     f32,
@@ -24,6 +22,7 @@ from helpers import (
 )
 from jax import lax
 from jax.experimental import checkify
+from table import EVERY, PER_EXAMPLE
 from tiers import pairwise, quick_first, quick_only, slow
 
 import jaxpool

@@ -6,7 +6,7 @@ import pytest
 
 slow = pytest.mark.slow
 
-# Of `helpers.EVERY`, a pool for each rule.
+# Of `table.EVERY`, a pool for each rule.
 ONE_PER_RULE = ["max 3/2/1", "avg reflected", "lp", "global stats", "segment max", "fractional"]
 
 

@@ -18,11 +18,13 @@ from jaxpool._windows.stencils import Grid, Lookup, Whole
 
 @replaceable
 def through_a_select(total: Array) -> Array:
-    """`total`, with a derivative of 1, as `cpu.fusion.out_of_library_kernel` gives it.
+    """`total`, as `cpu.fusion.out_of_library_kernel` gives it: the program may be for a CPU.
 
-    The program may be compiled for a CPU. This needs no barrier, and its transpose is a select too.
+    This needs no barrier, since XLA does not see that every flag is true. It is linear, and its
+    transpose is a select too.
     """
-    return jnp.where(total < np.inf, total, total + np.ones((), total.dtype))
+    flags = (lax.iota(np.uint32, total.size) | 1).reshape(total.shape) != 0
+    return jnp.where(flags, total, np.zeros((), total.dtype))
 
 
 class _Taps(TapLoops):

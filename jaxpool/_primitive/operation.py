@@ -199,7 +199,10 @@ class Operation:
         )
         call = dataclasses.replace(call, window=call.window.shifted())
         results = self.primitive.bind(in_front(arrays[0], dims[0]), *rest, call=call)
-        return results, [0] * len(results)
+        # A result that depends on shared operands alone has their length of 1 along the new axis.
+        out_dims = [0 if result.shape[0] == batch.size else None for result in results]
+        pairs = zip(results, out_dims, strict=True)
+        return [result if dim == 0 else result.squeeze(0) for result, dim in pairs], out_dims
 
     def _jvp(self, primals: Any, tangents: Any, *, call: _Call) -> tuple[Any, Any]:
         results = self.primitive.bind(*primals, call=call)

@@ -4,6 +4,7 @@ Compiled code cannot raise. So the results that the bad value touches are made u
 `checkify` is given something to report.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -45,9 +46,15 @@ def shown_to_checkify(integers: Array, index: Array, size: int) -> Array:
     A zero is read at that index, and added. XLA removes the read, and all that computes the index,
     where `checkify.debug_check` would slow down every call of the program.
     """
-    zeros = jnp.zeros(size, bool)
-    zero = lax.dynamic_index_in_dim(zeros, index, keepdims=False, allow_negative_indices=False)
-    return integers + zero.astype(integers.dtype)
+
+    def read(index: Array) -> Array:
+        zeros = jnp.zeros(size, bool)
+        return lax.dynamic_index_in_dim(zeros, index, keepdims=False, allow_negative_indices=False)
+
+    if (sharding := jax.typeof(index).sharding).mesh.explicit_axes:
+        # A `vmap` over devices makes this a gather, and JAX does not say how its result lies.
+        read = jax.sharding.auto_axes(read, out_sharding=sharding)
+    return integers + read(index).astype(integers.dtype)
 
 
 def range_shown_to_checkify(places: Array, size: int, *, lowest: int | None) -> Array:

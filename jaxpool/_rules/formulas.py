@@ -112,6 +112,14 @@ class SmallPower(Power):
 
 
 @dataclasses.dataclass(frozen=True)
+class PowerAtAnyScale(Power):
+    """For the slopes of positive elements, relative to a scale that may be below the peak."""
+
+    def slope(self, x: Array, scale: Array, p: Array) -> Array:
+        return jnp.where(x == 0, 0.0, _bounded_exp((p - 1) * log_of_ratio(x, scale)))
+
+
+@dataclasses.dataclass(frozen=True)
 class Exponential:
     """`log(mean(exp(p * x))) / p`."""
 

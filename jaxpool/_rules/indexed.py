@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.interface import Backend
 from jaxpool._primitive.operation import LinearOperation
+from jaxpool._primitive.placement import placed_alike
 from jaxpool._rules.bad_values import range_shown_to_checkify, spoiled
 from jaxpool._windows.slicing import cut
 from jaxpool._windows.window import Window
@@ -113,6 +114,7 @@ def _in_each_plane(
     )
     before, after = x.shape[:at], x.shape[at + 1 :]
     indices += jnp.zeros_like(x, indices.dtype, shape=(*before, indices.shape[at], *after))
+    indices = placed_alike(indices, x)[0]
     # A bad index becomes `size`, and -1 becomes `size + 1`.
     is_outside = (indices < 0) | (indices > size - 1)
     places = jnp.where(is_outside, np.uint32(size), indices.astype(np.uint32))

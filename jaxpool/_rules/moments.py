@@ -36,6 +36,8 @@ _WEIGHT_BOOST = 2.0**24
 # A variance is a mean square less a squared mean. The subtraction costs no digit if the first is
 # at least this many times the second.
 _SAFE_RATIO = 64
+# A mean of equal terms is right to this many times the dtype's epsilon.
+_ROUNDINGS_IN_A_MEAN = 16
 
 
 class Moments(NamedTuple):
@@ -45,7 +47,8 @@ class Moments(NamedTuple):
     std: Array | None = None
     # The sum of the weights, once they are multiplied by `weight_scale`.
     total: Array | None = None
-    # The rest have no derivative. The first is what `mean` lost when it was rounded.
+    # The rest have no derivative. The first is what `mean` lost when it was rounded, times
+    # `_scale_of_results`, which keeps it from underflowing.
     rounding: Array | None = None
     weight_scale: Array | None = None
 
@@ -174,7 +177,7 @@ def _moments(backend: Backend, window: Window, *operands: Any, eps: float | None
     scaled = functools.partial(_with_scales, backend, window, *operands, eps=eps)
     if not backend.branches_on_data:
         return jax.tree.leaves(scaled())
-    found, is_right = _without_last_axis(window, operands, eps)
+    found, is_right = _without_last_axis(backend, window, operands, eps)
 
     def mended() -> Moments:
         # Each window keeps its own way, so that not even a last digit depends on the others.
@@ -183,26 +186,34 @@ def _moments(backend: Backend, window: Window, *operands: Any, eps: float | None
     return jax.tree.leaves(lax.cond(is_right.mean.all(), lambda: found, mended))
 
 
-def _without_last_axis(window: Window, operands: Any, eps: float | None) -> tuple[Moments, Moments]:
+def _without_last_axis(
+    backend: Backend, window: Window, operands: Any, eps: float | None
+) -> tuple[Moments, Moments]:
     """As `_without_scales`. A CPU's sums run along the last axis, even if it has one channel."""
     x = operands[0]
     if x.shape[-1] != 1 or any(slide.axis == x.ndim - 1 for slide in window.slides):
-        return _without_scales(window, *operands, eps=eps)
-    found = _without_scales(window, *jax.tree.map(lambda a: a[..., 0], operands), eps=eps)
+        return _without_scales(backend, window, *operands, eps=eps)
+    found = _without_scales(backend, window, *jax.tree.map(lambda a: a[..., 0], operands), eps=eps)
     return jax.tree.map(lambda a: a[..., None], found)
 
 
 def _without_scales(
-    window: Window, x: Array, weights: Array | None, factor: Array | None, *, eps: float | None
+    backend: Backend,
+    window: Window,
+    x: Array,
+    weights: Array | None,
+    factor: Array | None,
+    *,
+    eps: float | None,
 ) -> tuple[Moments, Moments]:
     """The moments, and for each where it is right: where nothing left the dtype's range."""
     average, info = Average(window, weights), jnp.finfo(x.dtype)
+    boosted = average if factor is None else average.scaled(_WEIGHT_BOOST)
     if eps is None:
-        found = Moments(average.of(x))
+        found = Moments(boosted.of(x))
         is_right = jnp.isfinite(found.mean)
     else:
-        boosted = average if factor is None else average.scaled(_WEIGHT_BOOST)
-        found, is_right = _about_a_rough_mean(boosted, x, eps)
+        found, is_right = _about_a_rough_mean(backend, boosted, x, eps)
         assert found.std is not None
         least = math.sqrt(float(info.tiny) / float(info.eps) * window.size)
         is_right &= jnp.isfinite(found.mean + found.std) & (found.std > least)
@@ -220,14 +231,41 @@ def _without_scales(
     )
 
 
-def _about_a_rough_mean(average: Average, x: Array, eps: float) -> tuple[Moments, Array]:
-    """As `_in_units`, with one subtraction less per element; and where that costs no digit."""
-    rough = average.of(x)
+def _about_a_rough_mean(
+    backend: Backend, average: Average, x: Array, eps: float
+) -> tuple[Moments, Array]:
+    """As `_in_units`, with one reading of `x` less; and where that costs no digit."""
+    rough = _settled(backend, average.of(x))
     rest, squares = average.of(x - rough), average.of(jnp.square(x - rough))
-    mean, variance = rough + rest, jnp.maximum(squares - rest * rest, 0)
+    mean, rounding = _in_two_parts(backend, rough, rest)
+    variance = jnp.maximum(squares - rest * rest, 0)
     std = _exact_if_constant(average, jnp.sqrt(variance + eps), variance, eps)
     is_accurate = _SAFE_RATIO * rest * rest <= squares + eps
-    return Moments(mean, std, rounding=rough - mean + rest), is_accurate
+    return Moments(mean, std, rounding=rounding * _scale_of_results(mean, std)), is_accurate
+
+
+def _settled(backend: Backend, centre: Array) -> Array:
+    """`centre`, rounded once for all that measure distances from it.
+
+    For correctness: a compiler may fuse the product that makes a mean into a subtraction that
+    follows, which then sees more digits than the next one does. A select keeps the two apart where
+    there are no barriers.
+    """
+    return backend.isolate(lambda centre: jnp.where(centre == 0, 0.0, centre), centre)
+
+
+def _in_two_parts(backend: Backend, rough: Array, rest: Array) -> tuple[Array, Array]:
+    """`rough + rest`, and what its rounding lost. For constant input, that is exactly 0."""
+    mean = _settled(backend, rough + rest)
+    rounding = rough - mean + rest
+    noise = _ROUNDINGS_IN_A_MEAN * jnp.finfo(rest.dtype).eps * jnp.abs(rest)
+    return mean, masked(rounding, jnp.abs(rounding) > noise)
+
+
+def _scale_of_results(mean: Array, std: Array) -> Array:
+    """The power of two that brings the larger of the two near 1."""
+    size = lax.stop_gradient(jnp.maximum(jnp.abs(mean), std))
+    return exact_reciprocal(power_of_two_below(jnp.where(size == 0, 1.0, size)))
 
 
 def _exact_if_constant(average: Average, std: Array, variance: Array, eps: float) -> Array:
@@ -252,7 +290,9 @@ def _with_scales(
         weights *= scale
     average = Average(window, weights)
     if eps is None:
-        found = Moments(average.of(x))
+        # One of these cannot overflow, and the other cannot vanish. One reading of `x` gives both.
+        mean = average.scaled(_WEIGHT_BOOST).of(x)
+        found = Moments(jnp.where(jnp.isfinite(mean), mean, _shrunken_mean(window, average, x)))
     else:
         if weights is not None:
             # An element without weight must not set the scale. This is not a boolean: XLA turns a
@@ -260,8 +300,8 @@ def _with_scales(
             x *= jnp.abs(jnp.sign(weights))
         peak = jnp.maximum(_extremum(backend, window, jnp.abs(x), largest=True), math.sqrt(eps))
         unit = power_of_two_below(peak / _SCALED_PEAK)
-        rough = _rough_mean(window, average, x) * exact_reciprocal(unit)
-        found = _in_units(average, x, rough, unit, eps)
+        rough = finite(_shrunken_mean(window, average, x)) * exact_reciprocal(unit)
+        found = _in_units(backend, average, x, _settled(backend, rough), unit, eps)
     if average.total is None:
         return found
     scale = jnp.ones_like(average.total) if scale is None else scale
@@ -275,35 +315,46 @@ def _scale_into(size: Array, low: Any, high: Any) -> Array:
     return wanted * exact_reciprocal(power_of_two_below(size))
 
 
-def _in_units(average: Average, x: Array, rough: Array, unit: Array, eps: float) -> Moments:
+def _in_units(
+    backend: Backend, average: Average, x: Array, rough: Array, unit: Array, eps: float
+) -> Moments:
     """The mean and the deviation, by way of `x / unit`, whose mean is near `rough`."""
     scale = exact_reciprocal(unit)
     # Distances are taken from the mean, because the difference of two large means would lose a
     # small variance. The mean's own rounding may be as large as the deviation, so it comes in two
     # parts: a rough value, and the mean distance from that.
-    rest = average.of(x * scale - rough)
-    mean, variance = rough + rest, average.of(jnp.square(x * scale - rough - rest))
+    centre, rounding = _in_two_parts(backend, rough, average.of(x * scale - rough))
+    variance = average.of(jnp.square(x * scale - centre - rounding))
     # Given a constant, JAX 0.10.2 squares the scale first, which may overflow; 0.12.1 does not.
     floor = not_folded(jnp.asarray(math.sqrt(eps), x.dtype)) * scale
     std = jnp.sqrt(variance + jnp.square(floor)) * unit
     # Beside huge elements, the scaled `eps` is lost.
     std = _exact_if_constant(average, std, variance, eps)
-    return Moments(mean * unit, std, rounding=(rough - mean + rest) * unit)
+    mean = _settled(backend, centre * unit)
+    # A mean below the smallest float is lost whole.
+    rounding += centre - mean * scale
+    return Moments(mean, std, rounding=rounding * (unit * _scale_of_results(mean, std)))
 
 
-def _rough_mean(window: Window, average: Average, x: Array) -> Array:
-    """A finite value near the mean. It needs no peak, so one reading of `x` can give both."""
+def _shrunken_mean(window: Window, average: Average, x: Array) -> Array:
+    """The mean, by a sum that cannot overflow. It may lose the smallest elements."""
     shrink = power_of_two_below(0.25 / jnp.asarray(window.size * 1.0, x.dtype))
-    return finite(average.of(x * shrink) * exact_reciprocal(shrink))
+    return average.of(x * shrink) * exact_reciprocal(shrink)
 
 
 @_moments.define_tangents
 def _moments_tangents(
     window: Window, tangents: Any, operands: Any, results: list[Array], *, eps: float | None
 ) -> list[Array]:
-    """In the units of `x`: JAX's own would take a gradient through the scales, and out of range."""
+    found = Moments.from_list(results, eps, operands[1])
+    return list(moments_tangent(window, tangents, operands, found, eps).values())
+
+
+def moments_tangent(
+    window: Window, tangents: Any, operands: Any, found: Moments, eps: float | None
+) -> dict[str, Array]:
+    """The tangent of each field that has one. JAX's own would go through the scales."""
     (x_moves, weights_move, _), (x, weights, _) = tangents, operands
-    found = Moments.from_list(results, eps, weights)
     mean, std = found.mean, found.std
     if weights is not None:
         weights *= found.weight_scale
@@ -319,21 +370,24 @@ def _moments_tangents(
             terms.append(weights_move * slope_in_weights)
         return average.of_weighted(functools.reduce(jnp.add, terms))
 
-    total_moves = []
+    total = {}
     if found.total is not None:
         is_still = weights_move is None
-        total_moves = [jnp.zeros_like(found.total) if is_still else _total(window, weights_move)]
+        total = {"total": jnp.zeros_like(found.total) if is_still else _total(window, weights_move)}
     if eps is None or std is None or found.rounding is None:
-        return [average_move(None, x - mean), *total_moves]
+        return {"mean": average_move(None, x - mean), **total}
 
-    # A root has no derivative at 0. Distances are scaled by 1/4, so that they cannot overflow.
-    per_quarter = masked(4 / jnp.where(std == 0, 1.0, std), std != 0)
-    quarter = x * 0.25 - mean * 0.25 - found.rounding * 0.25
-    score = quarter * per_quarter
+    # With this scale, a distance from the mean neither overflows nor vanishes.
+    scale = _scale_of_results(mean, std)
+    distance = x * scale - mean * scale - found.rounding
     if weights is not None:
-        # The score of an element without weight can be any size.
-        score = finite(score)
-    variance_over_std = std - eps * 0.25 * per_quarter
+        # An element without weight can be any distance away.
+        distance = finite(distance)
+    # A root has no derivative at 0.
+    per_std = masked(1 / jnp.where(std * scale == 0, 1.0, std * scale), std * scale != 0)
+    score = distance * per_std if weights is None else finite(distance * per_std)
+    unscaled = distance * exact_reciprocal(scale)
+    variance_over_std = std - eps * scale * per_std
     # The weighted scores add up to 0, so the move of the mean does not move the deviation.
-    std_moves = average_move(average.weighted(score), 2 * score * quarter - variance_over_std / 2)
-    return [average_move(None, 4 * quarter), std_moves, *total_moves]
+    std_move = average_move(average.weighted(score), (score * unscaled - variance_over_std) / 2)
+    return {"mean": average_move(None, unscaled), "std": std_move, **total}

@@ -23,7 +23,6 @@ from jaxpool._rules.formulas import Kernel, Power, SmallPower
 from jaxpool._rules.isolated_sums import isolated_sum
 from jaxpool._rules.max import zero_if_empty
 from jaxpool._rules.mean import window_count
-from jaxpool._rules.squares import PlainSquares
 from jaxpool._windows.plan import Pass, Plan, plan_for
 from jaxpool._windows.window import Window
 
@@ -95,6 +94,29 @@ def norm_rule(static: _Static, operands: tuple[Array, ...], mask: Array | None) 
 def norm_value(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> Any:
     window, norm = static
     return _norm_of_windows(window, *operands, mask, norm=norm)[0], None
+
+
+def norm_tangent(
+    static: _Static, operands: tuple[Array, ...], mask: Array | None, moves: Any
+) -> Array:
+    """What the tangents of `x` and `p` do to each window. One that stands still is `None`."""
+    (window, norm), (_, saved) = static, _norm_forward(static, operands, mask)
+    parts = [
+        operation(window, move, *saved, norm=norm)[0]
+        for operation, move in zip((_collect_slopes, _times_slope_in_p), moves, strict=True)
+        if move is not None
+    ]
+    return functools.reduce(jnp.add, parts)
+
+
+def sum_of_slopes(
+    window: Window, kernel: Kernel, move: Array, x: Array, p: Array, peak: Array
+) -> Array:
+    """Each window's sum of `move * kernel.slope(x, kernel.scale(peak), p)`."""
+    # With a total of 1 and no divisor, the window's own share is 1.
+    return _collect_slopes(window, move, x, p, None, peak, jnp.ones_like(peak), norm=Norm(kernel))[
+        0
+    ]
 
 
 def _norm_forward(
@@ -232,20 +254,8 @@ def _finished(
 def _norm_of_windows(
     backend: Backend, window: Window, x: Array, p: Array, mask: Array | None, *, norm: Norm
 ) -> list[Array]:
-    def scaled() -> Array:
-        return _finished(window, p, mask, norm, *_peak_and_total(backend, window, x, p, mask, norm))
-
-    squares = _plain_squares(backend, window, x, mask, norm)
-    return [squares.value(scaled) if squares else scaled()]
-
-
-def _plain_squares(
-    backend: Backend, window: Window, x: Array, mask: Array | None, norm: Norm
-) -> PlainSquares | None:
-    if norm.kernel != SmallPower(2) or not PlainSquares.pays(backend, window):
-        return None
-    elements = norm.elements(x, mask)
-    return PlainSquares(backend, window, elements, norm.divisor(window, mask, elements))
+    peak, total = _peak_and_total(backend, window, x, p, mask, norm)
+    return [_finished(window, p, mask, norm, peak, total)]
 
 
 @Operation.forward
@@ -256,8 +266,6 @@ def _scaled_norm(
     arguments = (backend, window, x, p, mask, norm)
     peak, total = _in_one_reading(*arguments) or _peak_and_total(*arguments)
     y = _finished(window, p, mask, norm, peak, total)
-    if _plain_squares(backend, window, x, mask, norm):
-        (y,) = _norm_of_windows(window, x, p, mask, norm=norm)
     peak = peak.astype(dtypes.compare_dtype(x.dtype))
     if norm.kernel.absent == -np.inf:
         # `jax_debug_infs` would report an empty window's peak. Its total is 0, so any other serves.
@@ -338,17 +346,6 @@ def _spread_slopes(
     """The gradient in `x`."""
     saved = _Saved(*operands)
     x, p, mask, peak, _ = saved
-    if squares := _plain_squares(backend, window, x, mask, norm):
-
-        def from_scratch(grad: Array) -> Array:
-            wide = dtypes.widened_as_stored(x)
-            again = _Saved(wide, p, mask, *_peak_and_total(backend, window, wide, p, mask, norm))
-            share = grad * _window_share(window, norm, again)
-            return _spread_shares(backend, window, share, again, norm)
-
-        return [
-            jnp.where(norm.is_free(x, mask), squares.spread(grad, from_scratch), 0).astype(x.dtype)
-        ]
     share = grad * _window_share(window, norm, saved)
     scaled = functools.partial(_spread_shares, backend, window, share, saved, norm)
     if not (short_cut := _short_cut(backend, window, norm)):

@@ -4,13 +4,18 @@
 the exponent, which magnifies its rounding. Here each weight is less 1, so its digits are kept.
 """
 
-import jax.numpy as jnp
-from jax import Array
+import functools
+from typing import Any
 
-from jaxpool._rules.formulas import Power
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpool._primitive.placement import placed_alike
+from jaxpool._primitive.tangent_rule import with_tangent_rule
+from jaxpool._rules.formulas import Kernel, Power, PowerAtAnyScale
 from jaxpool._rules.max import window_any, zero_if_empty
-from jaxpool._rules.mean import masked, window_mean
-from jaxpool._rules.norm import Norm
+from jaxpool._rules.mean import masked, window_count, window_mean
+from jaxpool._rules.norm import Norm, sum_of_slopes
 from jaxpool._windows.window import Window
 
 
@@ -22,14 +27,37 @@ def refined_norm(
     It is kept for a window that holds an element whose weight is far from 1. Beside that element,
     its error is only rounding.
     """
-    logs, is_geometric = masked(norm.floored(x), mask), isinstance(norm.kernel, Power)
-    has_log = logs > 0 if is_geometric else True
-    if is_geometric:
-        logs = jnp.log(jnp.where(has_log, logs, 1.0))
+    x, is_geometric = masked(norm.floored(x), mask), isinstance(norm.kernel, Power)
+    has_log = x > 0 if is_geometric else True
+    # In place of an element that is left to `rough`, one whose weight is 1.
+    neutral = float(is_geometric)
+    logs = _logs(norm.kernel, jnp.where(has_log, lax.stop_gradient(x), neutral))
     is_near = has_log & (jnp.abs(p * logs) <= 1)
+    operands = jnp.where(is_near, x, neutral), p, mask
+    rule = functools.partial(_tangent, window, norm.kernel)
+    y = with_tangent_rule(_value(window, norm.kernel, *operands), rule, *operands)
+    return jnp.where(window_any(window, masked(~is_near, mask)), rough, y)
+
+
+def _logs(kernel: Kernel, x: Array) -> Array:
+    """What `p` multiplies in the exponent of a weight."""
+    return jnp.log(x) if isinstance(kernel, Power) else x
+
+
+def _value(window: Window, kernel: Kernel, x: Array, p: Array, mask: Array | None) -> Array:
     # `expm1` and `log1p`, by way of tanh: jax2onnx 0.17 converts those two inaccurately.
-    half = jnp.tanh(p * masked(logs, is_near) * 0.5)
+    half = jnp.tanh(p * _logs(kernel, x) * 0.5)
     excess = window_mean(window, 2.0 * half / (1.0 - half), mask)
     y = 2.0 * jnp.arctanh(excess / (2.0 + excess)) / p
-    y = zero_if_empty(window, jnp.exp(y) if is_geometric else y, mask)
-    return jnp.where(window_any(window, masked(~is_near, mask)), rough, y)
+    return zero_if_empty(window, jnp.exp(y) if isinstance(kernel, Power) else y, mask)
+
+
+def _tangent(window: Window, kernel: Kernel, moves: Any, operands: Any, y: Array) -> Array:
+    """An element's slope is the kernel's, with `y` for a scale, over the count."""
+    x, p, mask = operands
+    x, p = placed_alike(x if mask is None else jnp.where(mask, x, kernel.absent), p)
+    kernel, held = PowerAtAnyScale() if isinstance(kernel, Power) else kernel, lax.stop_gradient(y)
+    total = sum_of_slopes(window.global_if_possible(), kernel, moves[0], x, p, held)
+    # This is 1, but a scale is a constant, and higher derivatives must see `y` move.
+    at_y = kernel.slope(y, kernel.scale(held), p)
+    return total / jnp.where(at_y == 0, 1.0, at_y) / window_count(window, mask, y.ndim, y.dtype)

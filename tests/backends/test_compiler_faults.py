@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
-    CROPPING,
-    NOT_LINEAR,
     assert_close,
     assert_equal,
     assert_pairs_close,
@@ -17,6 +15,7 @@ from helpers import (
     value_and_gradient,
     weights,
 )
+from table import CROPPING, NOT_LINEAR
 from tiers import pairwise, quick_first, quick_only, slow
 
 import jaxpool

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import CROPPING, EVERY, NOT_LINEAR, assert_close, tied, value_and_gradient
+from helpers import assert_close, tied, value_and_gradient
+from table import CROPPING, EVERY, NOT_LINEAR
 from tiers import quick_first, slow
 
 import jaxpool

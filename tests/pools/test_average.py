@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
-    EVERY,
     assert_close,
     assert_equal,
     assert_matches_reference,
@@ -12,6 +11,7 @@ from helpers import (
     normal,
     weights,
 )
+from table import EVERY
 from tiers import slow
 
 import jaxpool

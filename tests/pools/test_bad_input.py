@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import EVERY, assert_equal, f32, grad_of_sum, tied
+from helpers import assert_equal, f32, grad_of_sum, tied
 from jax.experimental import checkify
+from table import EVERY
 from tiers import quick_only
 
 import jaxpool

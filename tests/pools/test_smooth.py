@@ -201,3 +201,8 @@ def test_the_gradient_in_p_goes_through_every_pass(window):
     got = jax.jit(jax.grad(lambda p: lp_pool(x, p=p, **options).sum()))(2.5)
     above, below = (reference.lp_pool(x, p=2.5 + h, **options).sum() for h in (1e-5, -1e-5))
     assert_close(got, (above - below) / 2e-5)
+
+
+def test_a_zero_beside_tiny_elements_leaves_them_their_mean():
+    y = gem_pool(f32([1e-20, 0, 1e-20, 0]), 3, 1, axes=0, p=2, eps=0)
+    assert_close(y, 1e-20 * np.sqrt([2 / 3, 1 / 3]), atol=0)

@@ -1,4 +1,4 @@
-"""On one CPU, overlapping Lp windows and padded L2 ones take a scale only if they need one."""
+"""On one CPU, overlapping Lp windows take a scale only if they need one."""
 
 import functools
 

@@ -78,6 +78,22 @@ def test_constant_and_empty_rows_have_no_gradient_of_std(eps, weighted, run):
     assert_close(grads, 0, atol=2e-6)
 
 
+@pytest.mark.parametrize("eps", [0, 1e-5])
+def test_a_mean_that_is_rounded_does_not_show_in_the_gradient_of_the_deviation(eps):
+    gradient = jax.jit(jax.grad(lambda x: global_stats_pool(x, 1, eps=eps)[1].sum()))
+    assert_equal(gradient(np.full((200, 7), 67723.14, np.float32)), 0)
+    x = 1e4 + 0.01 * normal((50, 7))
+    distances = x - x.mean(1, float, keepdims=True)
+    assert_close(gradient(x), distances / 7 / np.sqrt(x.var(1, float, keepdims=True) + eps))
+
+
+@pytest.mark.parametrize("pool", [global_avg_pool, lambda *a, **k: global_stats_pool(*a, **k)[0]])
+@pytest.mark.parametrize("shared", [{"weights": f32([3, 1])}, {"mask": np.array([True, False])}])
+def test_gradients_per_example_with_shared_weights_or_a_shared_mask(pool, shared):
+    got = jax.jit(jax.vmap(jax.grad(lambda x: pool(x, 0, **shared))))(normal((3, 2)))
+    assert_close(got, [[0.75, 0.25] if "weights" in shared else [1, 0]] * 3)
+
+
 def test_a_mask_hides_nan_and_a_weight_of_zero_does_not():
     x, mask = f32([1, 3, np.nan]), np.array([True, True, False])
     assert np.isnan(global_avg_pool(x, 0, weights=[1, 1, 0]))

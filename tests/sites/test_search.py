@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
-from helpers import EVERY, normal
+from helpers import normal
 from jax import lax
+from table import EVERY
 from tiers import slow
 
 import jaxpool

@@ -10,18 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from helpers import (
-    EVERY,
-    NOT_LINEAR,
-    assert_close,
-    assert_equal,
-    f32,
-    normal,
-    tied,
-    value_and_gradient,
-    weights,
-)
+from helpers import assert_close, assert_equal, f32, normal, tied, value_and_gradient, weights
 from jax.experimental import checkify, jet
+from table import EVERY, NOT_LINEAR
 from tiers import ONE_PER_RULE, quick_first, quick_only, slow
 
 import jaxpool
@@ -80,6 +71,13 @@ def test_indices_are_the_references(options):
     assert_equal(jax.jit(as_plain_jax(pool))(AWKWARD), wanted)
 
 
+@pytest.mark.parametrize("around", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_a_gradient_fits_though_its_product_with_the_norm_does_not(around):
+    loss = around(as_plain_jax(lambda x: 1e10 * jaxpool.lp_pool(x, 2, axes=0)[0]))
+    assert_close(jax.grad(loss)(f32([3e30, 4e30])), [6e9, 8e9])
+    assert not unusual_operations(jax.grad(loss), f32([3, 4]))
+
+
 @pytest.mark.parametrize("p", quick_first([2, 2.5, 50]))
 def test_a_norm_is_accurate_over_the_whole_float_range(p):
     x = np.float32([[3, -4]]) * np.float32([1e-37, 1e-20, 1, 1e20, 5e37])[:, None]
@@ -119,6 +117,10 @@ def test_taylor_series_go_through(around):
     assert_close(series(lambda x: jaxpool.lp_pool(x, 2, axes=0)), [5, 3 / 5, 16 / 125])
     assert_close(series(lambda x: jaxpool.global_max_pool(-x * x, 0)), [-9, -6, -2])
     assert_close(series(lambda x: jaxpool.global_stats_pool(x, 0, eps=0)[1]), [0.5, -0.5, 0])
+    y = ((3**0.05 + 4**0.05) / 2) ** 20
+    slope = (y / 3) ** 0.95 / 2
+    wanted = [y, slope, 0.95 * slope * (slope / y - 1 / 3)]
+    assert_close(series(lambda x: jaxpool.gem_pool(x, 2, axes=0, p=0.05)), wanted)
     swapped = jaxpool.swap_pools(lambda x: linen.max_pool(linen.leaky_relu(x)[:, None], (2,))[0])
     assert_close(series(swapped), [4, 0, 0])
 
@@ -184,6 +186,7 @@ SMOOTH = NOT_LINEAR | {
     "lp 1": lambda x: jaxpool.lp_pool(x, (2, 2), 1, p=1),
     "lp, long": lambda x: jaxpool.lp_pool(x, (17,), 1, 16),
     "lp, traced 2": lambda x: jaxpool.lp_pool(x, (2, 2), p=2 + x[0, 0, 0, 0]),
+    "gem near 0": lambda x: jaxpool.gem_pool(x + 1, (2, 2), 1, p=0.01),
     "weights": lambda x: sum(jaxpool.global_stats_pool(x, (1, 2), weights=x[::-1, :, :, :1] ** 2)),
     "unpool": EVERY["unpool"],
 }

@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from helpers import EVERY, f32, normal
+from helpers import f32, normal
 from jax.ad_checkpoint import checkpoint_name
+from table import EVERY
 
 from jaxpool import avg_pool, global_max_pool, max_pool, saved_for_backward
 

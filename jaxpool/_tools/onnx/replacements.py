@@ -13,6 +13,7 @@ from jaxpool._backends.segments import Segments
 from jaxpool._pools import fractional
 from jaxpool._pools.marks import as_one_pool
 from jaxpool._primitive.operation import inline_backend
+from jaxpool._primitive.tangent_rule import with_tangent_rule
 from jaxpool._rules import bad_values, indexed, mean, moments, norm, padding, winners
 from jaxpool._tools.onnx import native, portable, scatters, whole_pool
 from jaxpool._tools.plain.extrema import moving_with_winners
@@ -46,6 +47,7 @@ _PORTABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     # Nothing that serves only derivatives, `checkify` or XLA.
     winners.extremum: portable.extremum,
     moving_with_winners: unchanged,
+    with_tangent_rule: unchanged,
     norm.norm_rule: norm.norm_value,
     moments.window_moments: usual(moments.window_moments),
     bad_values.shown_to_checkify: unchanged,

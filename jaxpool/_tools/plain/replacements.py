@@ -44,12 +44,12 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     barriers.between_barriers: lambda fn, *args: fn(*args),
     dtypes.rounded: unchanged,
     # No bit cast.
-    dtypes.power_of_two_below: smooth.scale_in_range,
+    dtypes.power_of_two_below: smooth.power_of_two_below,
     dtypes.exact_reciprocal: lambda scale: 1 / scale,
     formulas.log_of_ratio: smooth.log_of_ratio,
     median.median_of_floats: median_of_floats,
     Segments.maximum_with_nan: extrema.segment_maximum_with_nan,
-    # No custom rule and no checkpoint.
+    # No custom backward rule and no checkpoint.
     winners.extremum: extrema.extremum,
     norm.norm_rule: smooth.norm_rule,
     moments.window_moments: smooth.window_moments,

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import EVERY, normal, tied
+from helpers import normal, tied
 from jax import lax
+from table import EVERY
 from tiers import quick_first, quick_only, slow
 
 import jaxpool
