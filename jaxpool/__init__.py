@@ -4,6 +4,8 @@ Layers are in `jaxpool.nnx` and `jaxpool.linen`, drop-ins in `jaxpool.compat`, a
 NumPy loops in `jaxpool.reference`.
 """
 
+import types as _types
+
 from jaxpool import _stored, reference
 from jaxpool._pools.adaptive import (
     adaptive_avg_pool,
@@ -82,6 +84,7 @@ __all__ = [
     "swap_pools",
 ]
 
-# A pickle names a function or a class by its `__module__`, and a private one may move.
-for _name in set(__all__) - {"reference"}:
-    _stored.stored(globals()[_name], __name__)
+# A pickle names a function by its `__module__`, and a private one may move.
+for _name in __all__:
+    if isinstance(globals()[_name], _types.FunctionType):
+        _stored.stored(globals()[_name], __name__)

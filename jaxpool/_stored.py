@@ -1,16 +1,17 @@
 """The names that pickles hold, and what it takes to load those of earlier versions.
 
 A pickle names a class or a function by its module. So that private code can move, whatever is
-pickled goes by a public path, or by `jaxpool._stored.<name>`.
+pickled goes by a public path, or by a name that this module looks up.
 """
 
+import copyreg
 import functools
 import importlib
 import sys
 import types
 from typing import Any, TypeVar
 
-Stored = TypeVar("Stored")
+Function = TypeVar("Function")
 
 # What pickles call `jaxpool._stored.<name>`, and the module where that is defined today.
 _HOMES = {
@@ -45,13 +46,30 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
 }
 
 
-def stored(definition: Stored, module: str = __name__) -> Stored:
-    """Make pickles name a class or a function as one of `module`. `_HOMES` lists this one's."""
-    named: Any = definition
-    named.__module__ = module
-    if added := _ADDED_FIELDS.get(named.__name__):
-        named.__setstate__ = lambda self, state: self.__dict__.update(added | state)
-    return definition
+def stored(function: Function, module: str = __name__) -> Function:
+    """Make pickles name a function as one of `module`. `_HOMES` lists this one's."""
+    function.__module__ = module
+    return function
+
+
+class Stored(type):
+    """The metaclass of a class that is public or in `_HOMES`, and that pickles know by its name.
+
+    It keeps its own `__module__`, by which `inspect` finds its source.
+    """
+
+    def __init__(cls, name: str, *args: Any, **kwargs: Any) -> None:
+        super().__init__(name, *args, **kwargs)
+        if added := _ADDED_FIELDS.get(name):
+            cls.__setstate__ = lambda self, state: self.__dict__.update(added | state)
+
+
+def _pickled_class(cls: type) -> Any:
+    """A user's subclass is pickled as any class is."""
+    return (named, (cls.__name__,)) if cls.__module__.startswith("jaxpool.") else cls.__qualname__
+
+
+copyreg.pickle(Stored, _pickled_class)
 
 
 def __getattr__(name: str) -> Any:
@@ -60,7 +78,8 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"jaxpool.{_HOMES[name]}"), name)
 
 
-def _today(name: str) -> Any:
+def named(name: str) -> Any:
+    """What has that name today. Pickles call this."""
     return __getattr__(name) if name in _HOMES else getattr(sys.modules["jaxpool"], name)
 
 
@@ -71,11 +90,11 @@ def _kinds_before_0_4() -> frozenset[str]:
 
 
 def _swapper_of_0_3(ties: Any, select: Any, allow_empty: bool) -> Any:
-    return _today("Swapper")(ties, select, allow_empty, _kinds_before_0_4(), activations=False)
+    return named("Swapper")(ties, select, allow_empty, _kinds_before_0_4(), activations=False)
 
 
 def _call_with_hooks_of_0_2(hook_for: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _today("Rewriter")(hook_for, _kinds_before_0_4(), False)(*args, **kwargs)
+    return named("Rewriter")(hook_for, _kinds_before_0_4(), False)(*args, **kwargs)
 
 
 # By module and name in versions 0.2 and 0.3: today's name, or what stands in for it.
@@ -122,7 +141,7 @@ _OLDER_NAMES: dict[str, dict[str, Any]] = {
 def _older_attribute(names: dict[str, Any], name: str) -> Any:
     if name not in names:
         raise AttributeError(name)
-    return _today(names[name]) if isinstance(names[name], str) else names[name]
+    return named(names[name]) if isinstance(names[name], str) else names[name]
 
 
 # Pickle imports a module before it looks for a name there, and so first `jaxpool`, and this file.

@@ -7,7 +7,7 @@ exponent itself, in float32, as a parameter named `p`.
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from flax import linen
 from jax import Array
@@ -63,11 +63,15 @@ __all__ = [
 ]
 
 
+_Result = TypeVar("_Result")
+_Pair = tuple[Array, Array]
+
+
 class _Layer(OfFunction, linen.Module):
-    """A layer whose fields are its function's arguments."""
+    """A layer whose fields are its function's arguments. A family's base class holds the call."""
 
 
-class _Sliding(_Layer):
+class _Sliding(_Layer, Generic[_Result]):
     window_shape: Ints
     strides: Ints | None = None
     padding: Padding = "VALID"
@@ -77,25 +81,59 @@ class _Sliding(_Layer):
     axes: Ints | None = None
     pad_mode: PadMode | None = None
 
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> _Result:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
 
-class _Global(_Layer):
+
+class _Adaptive(_Layer, Generic[_Result]):
+    output_shape: OutputShape
+    _: KW_ONLY
+    axes: Ints | None = None
+
+    def __call__(self, x: ArrayLike) -> _Result:
+        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
+        return apply(self, x=x)
+
+
+class _Global(_Layer, Generic[_Result]):
     axes: Ints
     _: KW_ONLY
     keepdims: bool = False
 
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> _Result:
+        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
+        return apply(self, x=x, mask=mask)
 
-class _Segments(_Layer):
+
+class _WeightedGlobal(_Global[_Result]):
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> _Result:
+        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
+        return apply(self, x=x, mask=mask, weights=weights)
+
+
+class _Segments(_Layer, Generic[_Result]):
     num_segments: int
     _: KW_ONLY
     axis: int = 0
 
+    def __call__(
+        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> _Result:
+        """Returns the shape of `x`, with `num_segments` along `axis`."""
+        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
 
-def _exponent(layer: Any) -> ArrayLike:
-    learn_p = checks.flag("learn_p", layer.learn_p)
-    return layer.param("p", lambda _: initial_p(layer.p)) if learn_p else layer.p
+
+class _MayLearnP(_Layer):
+    @linen.compact
+    def _learned(self: Any) -> dict[str, Any]:
+        learn_p = checks.flag("learn_p", self.learn_p)
+        return {"p": self.param("p", lambda _: initial_p(self.p))} if learn_p else {}
 
 
-class MaxPool(_Sliding, function=extrema.max_pool):
+class MaxPool(_Sliding[Array], function=extrema.max_pool):
     """[`max_pool`][jaxpool.max_pool] as a layer.
 
     Examples:
@@ -107,12 +145,8 @@ class MaxPool(_Sliding, function=extrema.max_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
 
-
-class MinPool(_Sliding, function=extrema.min_pool):
+class MinPool(_Sliding[Array], function=extrema.min_pool):
     """[`min_pool`][jaxpool.min_pool] as a layer.
 
     Examples:
@@ -124,13 +158,11 @@ class MinPool(_Sliding, function=extrema.min_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
 
-
-class MaxPoolWithIndices(_Sliding, function=extrema.max_pool_with_indices):
+class MaxPoolWithIndices(_Sliding[_Pair], function=extrema.max_pool_with_indices):
     """[`max_pool_with_indices`][jaxpool.max_pool_with_indices] as a layer.
+
+    A call gives `(y, indices)`.
 
     Examples:
         >>> layer = jaxpool.linen.MaxPoolWithIndices((2, 2))
@@ -142,12 +174,8 @@ class MaxPoolWithIndices(_Sliding, function=extrema.max_pool_with_indices):
     _: KW_ONLY
     ties: Ties = "first"
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Array]:
-        """Returns `(y, indices)`, both with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
 
-
-class AvgPool(_Sliding, function=average.avg_pool):
+class AvgPool(_Sliding[Array], function=average.avg_pool):
     """[`avg_pool`][jaxpool.avg_pool] as a layer.
 
     Examples:
@@ -160,12 +188,8 @@ class AvgPool(_Sliding, function=average.avg_pool):
     count_include_pad: bool = True
     divisor_override: int | None = None
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
 
-
-class LpPool(_Sliding, function=smooth.lp_pool):
+class LpPool(_MayLearnP, _Sliding[Array], function=smooth.lp_pool):
     """[`lp_pool`][jaxpool.lp_pool] as a layer, with an optional `learn_p`.
 
     Examples:
@@ -179,13 +203,8 @@ class LpPool(_Sliding, function=smooth.lp_pool):
     p: Any = 2.0
     learn_p: bool = False
 
-    @linen.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask, p=_exponent(self))
 
-
-class GeMPool(_Sliding, function=smooth.gem_pool):
+class GeMPool(_MayLearnP, _Sliding[Array], function=smooth.gem_pool):
     """[`gem_pool`][jaxpool.gem_pool] as a layer, with an optional `learn_p`.
 
     Examples:
@@ -200,13 +219,8 @@ class GeMPool(_Sliding, function=smooth.gem_pool):
     eps: float = 1e-6
     learn_p: bool = False
 
-    @linen.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask, p=_exponent(self))
 
-
-class LogSumExpPool(_Sliding, function=smooth.logsumexp_pool):
+class LogSumExpPool(_Sliding[Array], function=smooth.logsumexp_pool):
     """[`logsumexp_pool`][jaxpool.logsumexp_pool] as a layer.
 
     Examples:
@@ -218,12 +232,8 @@ class LogSumExpPool(_Sliding, function=smooth.logsumexp_pool):
     _: KW_ONLY
     sharpness: Any = 1.0
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
 
-
-class MedianPool(_Sliding, function=median.median_pool):
+class MedianPool(_Sliding[Array], function=median.median_pool):
     """[`median_pool`][jaxpool.median_pool] as a layer.
 
     Examples:
@@ -234,10 +244,6 @@ class MedianPool(_Sliding, function=median.median_pool):
 
     _: KW_ONLY
     ties: Ties = "split"
-
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
 
 
 class Pool(_Layer, function=custom.pool):
@@ -285,7 +291,7 @@ class BlurPool(_Layer, function=blur.blur_pool):
         return apply(self, x=x)
 
 
-class AdaptiveAvgPool(_Layer, function=adaptive.adaptive_avg_pool):
+class AdaptiveAvgPool(_Adaptive[Array], function=adaptive.adaptive_avg_pool):
     """[`adaptive_avg_pool`][jaxpool.adaptive_avg_pool] as a layer.
 
     Examples:
@@ -294,16 +300,8 @@ class AdaptiveAvgPool(_Layer, function=adaptive.adaptive_avg_pool):
         (1, 4, 4, 3)
     """
 
-    output_shape: OutputShape
-    _: KW_ONLY
-    axes: Ints | None = None
 
-    def __call__(self, x: ArrayLike) -> Array:
-        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
-        return apply(self, x=x)
-
-
-class AdaptiveMaxPool(_Layer, function=adaptive.adaptive_max_pool):
+class AdaptiveMaxPool(_Adaptive[Array], function=adaptive.adaptive_max_pool):
     """[`adaptive_max_pool`][jaxpool.adaptive_max_pool] as a layer.
 
     Examples:
@@ -312,18 +310,16 @@ class AdaptiveMaxPool(_Layer, function=adaptive.adaptive_max_pool):
         (1, 4, 4, 3)
     """
 
-    output_shape: OutputShape
     _: KW_ONLY
-    axes: Ints | None = None
     ties: Ties = "split"
 
-    def __call__(self, x: ArrayLike) -> Array:
-        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
-        return apply(self, x=x)
 
-
-class AdaptiveMaxPoolWithIndices(_Layer, function=adaptive.adaptive_max_pool_with_indices):
+class AdaptiveMaxPoolWithIndices(
+    _Adaptive[_Pair], function=adaptive.adaptive_max_pool_with_indices
+):
     """[`adaptive_max_pool_with_indices`][jaxpool.adaptive_max_pool_with_indices] as a layer.
+
+    A call gives `(y, indices)`.
 
     Examples:
         >>> layer = jaxpool.linen.AdaptiveMaxPoolWithIndices((4, 4))
@@ -332,14 +328,8 @@ class AdaptiveMaxPoolWithIndices(_Layer, function=adaptive.adaptive_max_pool_wit
         ((1, 4, 4, 3), (1, 4, 4, 3))
     """
 
-    output_shape: OutputShape
     _: KW_ONLY
-    axes: Ints | None = None
     ties: Ties = "first"
-
-    def __call__(self, x: ArrayLike) -> tuple[Array, Array]:
-        """Returns `(y, indices)`, both with `output_shape` along the pooled axes."""
-        return apply(self, x=x)
 
 
 class FractionalMaxPool(_Layer, function=fractional.fractional_max_pool):
@@ -364,7 +354,7 @@ class FractionalMaxPool(_Layer, function=fractional.fractional_max_pool):
         return apply(self, x=x, key=self.make_rng("pooling") if key is None else key)
 
 
-class GlobalAvgPool(_Global, function=global_.global_avg_pool):
+class GlobalAvgPool(_WeightedGlobal[Array], function=global_.global_avg_pool):
     """[`global_avg_pool`][jaxpool.global_avg_pool] as a layer.
 
     Examples:
@@ -373,15 +363,11 @@ class GlobalAvgPool(_Global, function=global_.global_avg_pool):
         (1, 3)
     """
 
-    def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
-    ) -> Array:
-        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask, weights=weights)
 
-
-class GlobalStatsPool(_Global, function=global_.global_stats_pool):
+class GlobalStatsPool(_WeightedGlobal[_Pair], function=global_.global_stats_pool):
     """[`global_stats_pool`][jaxpool.global_stats_pool] as a layer.
+
+    A call gives `(mean, std)`.
 
     Examples:
         >>> layer = jaxpool.linen.GlobalStatsPool((1, 2))
@@ -393,14 +379,8 @@ class GlobalStatsPool(_Global, function=global_.global_stats_pool):
     _: KW_ONLY
     eps: float = 1e-5
 
-    def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
-    ) -> tuple[Array, Array]:
-        """Returns `(mean, std)`, both without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask, weights=weights)
 
-
-class GlobalMaxPool(_Global, function=global_.global_max_pool):
+class GlobalMaxPool(_Global[Array], function=global_.global_max_pool):
     """[`global_max_pool`][jaxpool.global_max_pool] as a layer.
 
     Examples:
@@ -412,12 +392,8 @@ class GlobalMaxPool(_Global, function=global_.global_max_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask)
 
-
-class GlobalGeMPool(_Global, function=global_.global_gem_pool):
+class GlobalGeMPool(_MayLearnP, _Global[Array], function=global_.global_gem_pool):
     """[`global_gem_pool`][jaxpool.global_gem_pool] as a layer, with an optional `learn_p`.
 
     Examples:
@@ -432,13 +408,8 @@ class GlobalGeMPool(_Global, function=global_.global_gem_pool):
     eps: float = 1e-6
     learn_p: bool = False
 
-    @linen.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask, p=_exponent(self))
 
-
-class SegmentMaxPool(_Segments, function=segments.segment_max_pool):
+class SegmentMaxPool(_Segments[Array], function=segments.segment_max_pool):
     """[`segment_max_pool`][jaxpool.segment_max_pool] as a layer.
 
     Examples:
@@ -450,15 +421,11 @@ class SegmentMaxPool(_Segments, function=segments.segment_max_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
-    def __call__(
-        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> Array:
-        """Returns the shape of `x`, with `num_segments` along `axis`."""
-        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
 
-
-class SegmentMaxPoolWithIndices(_Segments, function=segments.segment_max_pool_with_indices):
+class SegmentMaxPoolWithIndices(_Segments[_Pair], function=segments.segment_max_pool_with_indices):
     """[`segment_max_pool_with_indices`][jaxpool.segment_max_pool_with_indices] as a layer.
+
+    A call gives `(y, indices)`.
 
     Examples:
         >>> layer = jaxpool.linen.SegmentMaxPoolWithIndices(2, axis=1)
@@ -470,14 +437,8 @@ class SegmentMaxPoolWithIndices(_Segments, function=segments.segment_max_pool_wi
     _: KW_ONLY
     ties: Ties = "first"
 
-    def __call__(
-        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> tuple[Array, Array]:
-        """Returns `(y, indices)`, both with `num_segments` along `axis`."""
-        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
 
-
-class SegmentAvgPool(_Segments, function=segments.segment_avg_pool):
+class SegmentAvgPool(_Segments[Array], function=segments.segment_avg_pool):
     """[`segment_avg_pool`][jaxpool.segment_avg_pool] as a layer.
 
     Examples:
@@ -485,12 +446,6 @@ class SegmentAvgPool(_Segments, function=segments.segment_avg_pool):
         >>> layer.apply({}, jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
         (1, 2, 3)
     """
-
-    def __call__(
-        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> Array:
-        """Returns the shape of `x`, with `num_segments` along `axis`."""
-        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
 
 
 class MaxUnpool(_Layer, function=unpool.max_unpool):

@@ -7,7 +7,7 @@ exponent itself, in float32, as a parameter named `p`.
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from flax import nnx
 from jax import Array
@@ -65,12 +65,16 @@ __all__ = [
 ]
 
 
+_Result = TypeVar("_Result")
+_Pair = tuple[Array, Array]
+
+
 class _Layer(OfFunction, nnx_base.Layer):
-    """A layer whose fields are its function's arguments."""
+    """A layer whose fields are its function's arguments. A family's base class holds the call."""
 
 
 @dataclass(eq=False, repr=False)
-class _Sliding(_Layer):
+class _Sliding(_Layer, Generic[_Result]):
     window_shape: Ints
     strides: Ints | None = None
     padding: Padding = "VALID"
@@ -80,19 +84,52 @@ class _Sliding(_Layer):
     axes: Ints | None = None
     pad_mode: PadMode | None = None
 
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> _Result:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask)
+
 
 @dataclass(eq=False, repr=False)
-class _Global(_Layer):
+class _Adaptive(_Layer, Generic[_Result]):
+    output_shape: OutputShape
+    _: KW_ONLY
+    axes: Ints | None = None
+
+    def __call__(self, x: ArrayLike) -> _Result:
+        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
+        return apply(self, x=x)
+
+
+@dataclass(eq=False, repr=False)
+class _Global(_Layer, Generic[_Result]):
     axes: Ints
     _: KW_ONLY
     keepdims: bool = False
 
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> _Result:
+        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
+        return apply(self, x=x, mask=mask)
+
+
+class _WeightedGlobal(_Global[_Result]):
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> _Result:
+        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
+        return apply(self, x=x, mask=mask, weights=weights)
+
 
 @dataclass(eq=False, repr=False)
-class _Segments(_Layer):
+class _Segments(_Layer, Generic[_Result]):
     num_segments: int
     _: KW_ONLY
     axis: int = 0
+
+    def __call__(
+        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> _Result:
+        """Returns the shape of `x`, with `num_segments` along `axis`."""
+        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
 
 
 class _MayLearnP(_Layer):
@@ -101,13 +138,12 @@ class _MayLearnP(_Layer):
         if checks.flag("learn_p", self.learn_p):
             self.p = nnx.data(nnx.Param(initial_p(self.p)))
 
-
-def _exponent(layer: Any) -> ArrayLike:
-    return layer.p[...] if isinstance(layer.p, nnx.Variable) else layer.p
+    def _learned(self: Any) -> dict[str, Any]:
+        return {"p": self.p[...]} if isinstance(self.p, nnx.Variable) else {}
 
 
 @dataclass(eq=False, repr=False)
-class MaxPool(_Sliding, function=extrema.max_pool):
+class MaxPool(_Sliding[Array], function=extrema.max_pool):
     """[`max_pool`][jaxpool.max_pool] as a layer.
 
     Examples:
@@ -119,13 +155,9 @@ class MaxPool(_Sliding, function=extrema.max_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
-
 
 @dataclass(eq=False, repr=False)
-class MinPool(_Sliding, function=extrema.min_pool):
+class MinPool(_Sliding[Array], function=extrema.min_pool):
     """[`min_pool`][jaxpool.min_pool] as a layer.
 
     Examples:
@@ -137,14 +169,12 @@ class MinPool(_Sliding, function=extrema.min_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
-
 
 @dataclass(eq=False, repr=False)
-class MaxPoolWithIndices(_Sliding, function=extrema.max_pool_with_indices):
+class MaxPoolWithIndices(_Sliding[_Pair], function=extrema.max_pool_with_indices):
     """[`max_pool_with_indices`][jaxpool.max_pool_with_indices] as a layer.
+
+    A call gives `(y, indices)`.
 
     Examples:
         >>> layer = jaxpool.nnx.MaxPoolWithIndices((2, 2))
@@ -156,13 +186,9 @@ class MaxPoolWithIndices(_Sliding, function=extrema.max_pool_with_indices):
     _: KW_ONLY
     ties: Ties = "first"
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[Array, Array]:
-        """Returns `(y, indices)`, both with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
-
 
 @dataclass(eq=False, repr=False)
-class AvgPool(_Sliding, function=average.avg_pool):
+class AvgPool(_Sliding[Array], function=average.avg_pool):
     """[`avg_pool`][jaxpool.avg_pool] as a layer.
 
     Examples:
@@ -175,13 +201,9 @@ class AvgPool(_Sliding, function=average.avg_pool):
     count_include_pad: bool = True
     divisor_override: int | None = None
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
-
 
 @dataclass(eq=False, repr=False)
-class LpPool(_Sliding, _MayLearnP, function=smooth.lp_pool):
+class LpPool(_MayLearnP, _Sliding[Array], function=smooth.lp_pool):
     """[`lp_pool`][jaxpool.lp_pool] as a layer, with an optional `learn_p`.
 
     Examples:
@@ -194,13 +216,9 @@ class LpPool(_Sliding, _MayLearnP, function=smooth.lp_pool):
     p: Any = 2.0
     learn_p: bool = False
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask, p=_exponent(self))
-
 
 @dataclass(eq=False, repr=False)
-class GeMPool(_Sliding, _MayLearnP, function=smooth.gem_pool):
+class GeMPool(_MayLearnP, _Sliding[Array], function=smooth.gem_pool):
     """[`gem_pool`][jaxpool.gem_pool] as a layer, with an optional `learn_p`.
 
     Examples:
@@ -214,13 +232,9 @@ class GeMPool(_Sliding, _MayLearnP, function=smooth.gem_pool):
     eps: float = 1e-6
     learn_p: bool = False
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask, p=_exponent(self))
-
 
 @dataclass(eq=False, repr=False)
-class LogSumExpPool(_Sliding, function=smooth.logsumexp_pool):
+class LogSumExpPool(_Sliding[Array], function=smooth.logsumexp_pool):
     """[`logsumexp_pool`][jaxpool.logsumexp_pool] as a layer.
 
     Examples:
@@ -232,13 +246,9 @@ class LogSumExpPool(_Sliding, function=smooth.logsumexp_pool):
     _: KW_ONLY
     sharpness: Any = 1.0
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
-
 
 @dataclass(eq=False, repr=False)
-class MedianPool(_Sliding, function=median.median_pool):
+class MedianPool(_Sliding[Array], function=median.median_pool):
     """[`median_pool`][jaxpool.median_pool] as a layer.
 
     Examples:
@@ -249,10 +259,6 @@ class MedianPool(_Sliding, function=median.median_pool):
 
     _: KW_ONLY
     ties: Ties = "split"
-
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x`, with one entry per window along each pooled axis."""
-        return apply(self, x=x, mask=mask)
 
 
 @dataclass(eq=False, repr=False)
@@ -303,7 +309,7 @@ class BlurPool(_Layer, function=blur.blur_pool):
 
 
 @dataclass(eq=False, repr=False)
-class AdaptiveAvgPool(_Layer, function=adaptive.adaptive_avg_pool):
+class AdaptiveAvgPool(_Adaptive[Array], function=adaptive.adaptive_avg_pool):
     """[`adaptive_avg_pool`][jaxpool.adaptive_avg_pool] as a layer.
 
     Examples:
@@ -312,17 +318,9 @@ class AdaptiveAvgPool(_Layer, function=adaptive.adaptive_avg_pool):
         (1, 4, 4, 3)
     """
 
-    output_shape: OutputShape
-    _: KW_ONLY
-    axes: Ints | None = None
-
-    def __call__(self, x: ArrayLike) -> Array:
-        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
-        return apply(self, x=x)
-
 
 @dataclass(eq=False, repr=False)
-class AdaptiveMaxPool(_Layer, function=adaptive.adaptive_max_pool):
+class AdaptiveMaxPool(_Adaptive[Array], function=adaptive.adaptive_max_pool):
     """[`adaptive_max_pool`][jaxpool.adaptive_max_pool] as a layer.
 
     Examples:
@@ -331,19 +329,17 @@ class AdaptiveMaxPool(_Layer, function=adaptive.adaptive_max_pool):
         (1, 4, 4, 3)
     """
 
-    output_shape: OutputShape
     _: KW_ONLY
-    axes: Ints | None = None
     ties: Ties = "split"
-
-    def __call__(self, x: ArrayLike) -> Array:
-        """Returns the shape of `x`, with `output_shape` along the pooled axes."""
-        return apply(self, x=x)
 
 
 @dataclass(eq=False, repr=False)
-class AdaptiveMaxPoolWithIndices(_Layer, function=adaptive.adaptive_max_pool_with_indices):
+class AdaptiveMaxPoolWithIndices(
+    _Adaptive[_Pair], function=adaptive.adaptive_max_pool_with_indices
+):
     """[`adaptive_max_pool_with_indices`][jaxpool.adaptive_max_pool_with_indices] as a layer.
+
+    A call gives `(y, indices)`.
 
     Examples:
         >>> layer = jaxpool.nnx.AdaptiveMaxPoolWithIndices((4, 4))
@@ -352,14 +348,8 @@ class AdaptiveMaxPoolWithIndices(_Layer, function=adaptive.adaptive_max_pool_wit
         ((1, 4, 4, 3), (1, 4, 4, 3))
     """
 
-    output_shape: OutputShape
     _: KW_ONLY
-    axes: Ints | None = None
     ties: Ties = "first"
-
-    def __call__(self, x: ArrayLike) -> tuple[Array, Array]:
-        """Returns `(y, indices)`, both with `output_shape` along the pooled axes."""
-        return apply(self, x=x)
 
 
 @dataclass(init=False, eq=False, repr=False)
@@ -401,7 +391,7 @@ class FractionalMaxPool(_Layer, function=fractional.fractional_max_pool):
 
 
 @dataclass(eq=False, repr=False)
-class GlobalAvgPool(_Global, function=global_.global_avg_pool):
+class GlobalAvgPool(_WeightedGlobal[Array], function=global_.global_avg_pool):
     """[`global_avg_pool`][jaxpool.global_avg_pool] as a layer.
 
     Examples:
@@ -410,16 +400,12 @@ class GlobalAvgPool(_Global, function=global_.global_avg_pool):
         (1, 3)
     """
 
-    def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
-    ) -> Array:
-        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask, weights=weights)
-
 
 @dataclass(eq=False, repr=False)
-class GlobalStatsPool(_Global, function=global_.global_stats_pool):
+class GlobalStatsPool(_WeightedGlobal[_Pair], function=global_.global_stats_pool):
     """[`global_stats_pool`][jaxpool.global_stats_pool] as a layer.
+
+    A call gives `(mean, std)`.
 
     Examples:
         >>> layer = jaxpool.nnx.GlobalStatsPool((1, 2))
@@ -431,15 +417,9 @@ class GlobalStatsPool(_Global, function=global_.global_stats_pool):
     _: KW_ONLY
     eps: float = 1e-5
 
-    def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
-    ) -> tuple[Array, Array]:
-        """Returns `(mean, std)`, both without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask, weights=weights)
-
 
 @dataclass(eq=False, repr=False)
-class GlobalMaxPool(_Global, function=global_.global_max_pool):
+class GlobalMaxPool(_Global[Array], function=global_.global_max_pool):
     """[`global_max_pool`][jaxpool.global_max_pool] as a layer.
 
     Examples:
@@ -451,13 +431,9 @@ class GlobalMaxPool(_Global, function=global_.global_max_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask)
-
 
 @dataclass(eq=False, repr=False)
-class GlobalGeMPool(_Global, _MayLearnP, function=global_.global_gem_pool):
+class GlobalGeMPool(_MayLearnP, _Global[Array], function=global_.global_gem_pool):
     """[`global_gem_pool`][jaxpool.global_gem_pool] as a layer, with an optional `learn_p`.
 
     Examples:
@@ -471,13 +447,9 @@ class GlobalGeMPool(_Global, _MayLearnP, function=global_.global_gem_pool):
     eps: float = 1e-6
     learn_p: bool = False
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-        """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask, p=_exponent(self))
-
 
 @dataclass(eq=False, repr=False)
-class SegmentMaxPool(_Segments, function=segments.segment_max_pool):
+class SegmentMaxPool(_Segments[Array], function=segments.segment_max_pool):
     """[`segment_max_pool`][jaxpool.segment_max_pool] as a layer.
 
     Examples:
@@ -489,16 +461,12 @@ class SegmentMaxPool(_Segments, function=segments.segment_max_pool):
     _: KW_ONLY
     ties: Ties = "split"
 
-    def __call__(
-        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> Array:
-        """Returns the shape of `x`, with `num_segments` along `axis`."""
-        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
-
 
 @dataclass(eq=False, repr=False)
-class SegmentMaxPoolWithIndices(_Segments, function=segments.segment_max_pool_with_indices):
+class SegmentMaxPoolWithIndices(_Segments[_Pair], function=segments.segment_max_pool_with_indices):
     """[`segment_max_pool_with_indices`][jaxpool.segment_max_pool_with_indices] as a layer.
+
+    A call gives `(y, indices)`.
 
     Examples:
         >>> layer = jaxpool.nnx.SegmentMaxPoolWithIndices(2, axis=1)
@@ -510,15 +478,9 @@ class SegmentMaxPoolWithIndices(_Segments, function=segments.segment_max_pool_wi
     _: KW_ONLY
     ties: Ties = "first"
 
-    def __call__(
-        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> tuple[Array, Array]:
-        """Returns `(y, indices)`, both with `num_segments` along `axis`."""
-        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
-
 
 @dataclass(eq=False, repr=False)
-class SegmentAvgPool(_Segments, function=segments.segment_avg_pool):
+class SegmentAvgPool(_Segments[Array], function=segments.segment_avg_pool):
     """[`segment_avg_pool`][jaxpool.segment_avg_pool] as a layer.
 
     Examples:
@@ -526,12 +488,6 @@ class SegmentAvgPool(_Segments, function=segments.segment_avg_pool):
         >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
         (1, 2, 3)
     """
-
-    def __call__(
-        self, x: ArrayLike, segment_ids: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> Array:
-        """Returns the shape of `x`, with `num_segments` along `axis`."""
-        return apply(self, x=x, segment_ids=segment_ids, mask=mask)
 
 
 @dataclass(eq=False, repr=False)

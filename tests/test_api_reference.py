@@ -67,22 +67,15 @@ def test_a_public_name_has_a_whole_entry(path):
 
 
 def test_each_of_our_types_in_a_public_signature_has_an_entry():
-    ours, definitions = set(), {}
-    for file in ROOT.glob("jaxpool/**/*.py"):
-        source = file.read_text()
-        ours |= {"".join(n) for n in re.findall(r"(?m)^(?:class (\w+)|([A-Z]\w+) = )", source)}
-        # `inspect.getsource` cannot find a class whose `__module__` was changed for pickles.
-        definitions |= {n.name: n for n in ast.parse(source).body if isinstance(n, ast.ClassDef)}
+    sources = "\n".join(file.read_text() for file in ROOT.glob("jaxpool/**/*.py"))
+    ours = {"".join(name) for name in re.findall(r"(?m)^(?:class (\w+)|([A-Z]\w+) = )", sources)}
 
     used = set()
     entries = [entry for entry in ENTRIES if HAS_ONNX or ".onnx." not in entry]
     for value in map(pkgutil.resolve_name, {*NAMES, *entries}):
         if not inspect.isfunction(value) and not dataclasses.is_dataclass(value):
             continue
-        if inspect.isclass(value) and value.__module__ in ("jaxpool", "jaxpool._stored"):
-            node = definitions[value.__name__]
-        else:
-            (node,) = ast.parse(textwrap.dedent(inspect.getsource(value))).body
+        (node,) = ast.parse(textwrap.dedent(inspect.getsource(value))).body
         for part in node.body if inspect.isclass(value) else [node]:
             name = getattr(part, "name", getattr(getattr(part, "target", None), "id", ""))
             if re.match("_[a-z]", name):

@@ -8,6 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
 from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal, tied
+from table import FIRST_ROWS
 
 import jaxpool
 import jaxpool.linen
@@ -16,32 +17,7 @@ from jaxpool import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
-X, MASK = tied((2, 6, 6, 3)), tied((2, 6, 6, 1), 1) >= 0
-WINDOW = ([3, 2], np.array([2, 1]), [[1, 0], 1])
-LAYERS = {
-    "MaxPool": ("max_pool", WINDOW, {"ties": "first", "ceil_mode": True}),
-    "MinPool": ("min_pool", WINDOW, {"dilation": 2, "pad_mode": "wrap"}),
-    "AvgPool": ("avg_pool", WINDOW, {"count_include_pad": False}),
-    "LpPool": ("lp_pool", WINDOW, {"p": np.array([1.0, 2.0, 3.0])}),
-    "GeMPool": ("gem_pool", WINDOW, {"eps": 0.5}),
-    "LogSumExpPool": ("logsumexp_pool", WINDOW, {"sharpness": 3}),
-    "MedianPool": ("median_pool", (2,), {"axes": [1, 2]}),
-    "Pool": ("pool", (lambda values, valid: values.sum(-1), *WINDOW), {}),
-    "MaxPoolWithIndices": ("max_pool_with_indices", WINDOW, {}),
-    "BlurPool": ("blur_pool", ((3, 3),), {"pad_mode": "edge", "padding": [0, [1, 2]]}),
-    "AdaptiveAvgPool": ("adaptive_avg_pool", ([4, None],), {}),
-    "AdaptiveMaxPool": ("adaptive_max_pool", (4,), {"axes": 1}),
-    "AdaptiveMaxPoolWithIndices": ("adaptive_max_pool_with_indices", ((4, 2),), {}),
-    "GlobalAvgPool": ("global_avg_pool", ((1, 2),), {}),
-    "GlobalStatsPool": ("global_stats_pool", ([1, 2],), {"eps": 0.5}),
-    "SegmentMaxPool": ("segment_max_pool", (3,), {"axis": 1}),
-    "SegmentMaxPoolWithIndices": ("segment_max_pool_with_indices", (np.int8(3),), {"axis": 1}),
-    "SegmentAvgPool": ("segment_avg_pool", (3,), {"axis": -3}),
-    "GlobalMaxPool": ("global_max_pool", (1,), {"keepdims": True}),
-    "GlobalGeMPool": ("global_gem_pool", ((1, 2),), {"p": 2}),
-}
-FUNCTIONS = {name: entry[0] for name, entry in LAYERS.items()}
-FUNCTIONS |= {"FractionalMaxPool": "fractional_max_pool", "MaxUnpool": "max_unpool"}
+X = tied((2, 6, 6, 3))
 APIS = pytest.mark.parametrize("api", [jaxpool.nnx, jaxpool.linen], ids=["nnx", "linen"])
 
 
@@ -51,30 +27,49 @@ def call(layer, *args, **kwargs):
     return jax.jit(lambda layer: layer.apply({}, *args, **kwargs), static_argnums=0)(layer)
 
 
-@APIS
-@pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_gives_the_references_result(api, name):
-    function, args, options = LAYERS[name]
-    takes = inspect.signature(getattr(jaxpool, function)).parameters
-    ids = [tied((2, 6), 2).astype(int)] if "segment_ids" in takes else []
-    arrays = {k: v for k, v in {"mask": MASK, "weights": np.abs(X)}.items() if k in takes}
-    wanted = getattr(reference, function)(X, *ids, *args, **options, **arrays)
-    got = call(getattr(api, name)(*args, **options), X, *ids, **arrays)
-    assert_pairs_close(jax.tree.leaves(got), jax.tree.leaves(wanted))
+def layer_class(api, function):
+    return {
+        getattr(api, name)._function.__name__: getattr(api, name)
+        for name in api.__all__
+        if name[0].isupper()
+    }[function]
+
+
+def call_parameters(cls):
+    return set(inspect.signature(cls.__call__).parameters)
 
 
 @APIS
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_layer_takes_its_functions_arguments(api, name):
+@pytest.mark.parametrize("function", FIRST_ROWS)
+def test_a_layer_gives_the_references_result(api, function):
+    row, cls = FIRST_ROWS[function], layer_class(api, function)
+    arrays = row.draw(row.every_array, (2, 7, 7, 3))
+    # As lists, which cannot be hashed, and so a layer must not keep.
+    options = {k: list(v) if isinstance(v, tuple) else v for k, v in row.options.items()}
+    per_call = {k: v for k, v in (options | arrays).items() if k in call_parameters(cls)}
+    fields = {k: v for k, v in (options | arrays).items() if k not in per_call}
+    got = call(cls(**fields), **per_call)
+    assert_pairs_close(jax.tree.leaves(got), jax.tree.leaves(row.wanted(**arrays)))
+
+
+@APIS
+@pytest.mark.parametrize("function", FIRST_ROWS)
+def test_a_layer_takes_its_functions_arguments(api, function):
     def listed(fn, others):
         parameters = inspect.signature(fn).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters if p.name not in others]
 
-    per_call = {"x", "key", "mask", "weights", "segment_ids", "y", "indices"} | (
-        {"output_shape"} if name == "MaxUnpool" else set()
-    )
-    built_with = listed(getattr(api, name).__init__, {"self", "learn_p", "rngs", "parent", "name"})
-    assert built_with == listed(getattr(jaxpool, FUNCTIONS[name]), per_call)
+    cls = layer_class(api, function)
+    built_with = listed(cls.__init__, {"self", "learn_p", "rngs", "parent", "name"})
+    assert built_with == listed(getattr(jaxpool, function), call_parameters(cls))
+
+
+@APIS
+def test_a_layer_hands_every_option_on_however_it_is_written(api):
+    window = ([3, 2], np.array([2, 1]), [[1, 0], 1])
+    options = {"dilation": np.int8(2), "ceil_mode": True, "pad_mode": "wrap", "axes": [2, 1]}
+    got = call(api.GeMPool(*window, p=np.array([1.0, 2.0, 3.0]), eps=0.5, **options), X)
+    assert_close(got, reference.gem_pool(X, *window, p=[1, 2, 3], eps=0.5, **options))
 
 
 @APIS
@@ -149,10 +144,3 @@ def test_a_subclass_keeps_fields_of_its_own():
 
     got = Scaled([2, 2], scale=np.full((1, 3), 2.0), ties="first").apply({}, X)
     assert_close(got, 2 * reference.max_pool(X, (2, 2)))
-
-
-@APIS
-def test_every_pool_has_a_layer(api):
-    assert set(FUNCTIONS) == {name for name in api.__all__ if name[0].isupper()}
-    pools = {name for name in reference.__all__ if name != "pool_mask"}
-    assert set(FUNCTIONS.values()) == pools <= set(jaxpool.__all__)

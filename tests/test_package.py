@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -66,6 +67,12 @@ LAYOUT = [
     *([part] for part in ["_layers", "_tools", "_sites", "_hosts", "_pools", "_rules"]),
     *([part] for part in ["_primitive", "_backends", "_windows", "_arguments", "_stored.py"]),
 ]
+
+
+def test_the_source_of_every_public_name_can_be_read():
+    for module in (importlib.import_module(f"jaxpool{suffix}") for suffix in PUBLIC):
+        for name in set(module.__all__) - {"reference"}:
+            assert re.search(rf"(def|class) {name}\b", inspect.getsource(getattr(module, name)))
 
 
 def imported_parts(file):

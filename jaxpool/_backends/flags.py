@@ -1,9 +1,10 @@
 """A flag per element, kept as the bits of an integer per window."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -33,10 +34,11 @@ class FlagLoops:
     def split(self, x: Array, fill: Any = 0) -> Array:
         """`x`, with each pooled axis as two: its windows, and their taps. `fill` pads it."""
         x = pad(x, {s.axis: (0, s.count * s.size - s.length) for s in self._slides}, fill)
-        shape = list(x.shape)
+        shape, spec = list(x.shape), list(jax.typeof(x).sharding.spec)
         for slide, tap_axis in zip(self._slides, self.tap_axes, strict=True):
             shape[tap_axis - 1 : tap_axis] = slide.count, slide.size
-        return x.reshape(shape)
+            spec.insert(tap_axis, None)
+        return _reshaped(x, shape, spec)
 
     def pack(self, test: Elementwise, split: Array) -> Array:
         """Bit `j` of a window is set if its tap `j` passes `test`."""
@@ -52,8 +54,8 @@ class FlagLoops:
         """The flag of each element."""
         sizes = {slide.axis: slide.size for slide in self._slides}
         shape = [n * sizes.get(axis, 1) for axis, n in enumerate(bits.shape)]
-        bits = jnp.expand_dims(bits, self.tap_axes)
-        flags = (bits & self._bit_of_each_tap(bits.ndim) != 0).reshape(shape)
+        spec, bits = jax.typeof(bits).sharding.spec, jnp.expand_dims(bits, self.tap_axes)
+        flags = _reshaped(bits & self._bit_of_each_tap(bits.ndim) != 0, shape, spec)
         return cut(flags, {slide.axis: range(slide.length) for slide in self._slides})
 
     def _bit_of_each_tap(self, ndim: int) -> Array:
@@ -61,3 +63,9 @@ class FlagLoops:
         shape = [sizes.get(axis, 1) for axis in range(ndim)]
         taps = math.prod(shape)
         return (1 << lax.iota(bits_dtype(taps), taps)).reshape(shape)
+
+
+def _reshaped(x: Array, shape: Sequence[int], spec: Sequence[Any]) -> Array:
+    """On an explicit mesh, JAX cannot always tell how the result of a reshape lies."""
+    placed = jax.typeof(x).sharding.update(spec=jax.P(*spec))
+    return lax.reshape(x, shape, out_sharding=placed if any(spec) else None)

@@ -92,6 +92,18 @@ def _scan(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Ex
     return [*carried, *stacked], extras
 
 
+def _scan3(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+    """A scan under `jax_scan3`, which keeps its carry in refs. It has no reverse mode."""
+    params = eqn.params["_prim"].params
+    stacked = {i: operand for i, operand in enumerate(operands) if params["extensives"][i]}
+
+    def step(_: None, row: dict[int, Any]) -> Any:
+        return None, bodies[0]([row.get(*pair) for pair in enumerate(operands)], {})[0]
+
+    options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    return lax.scan(step, None, stacked, **options)[1], {}
+
+
 def _cond(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
     if jaxprs.depends_on_platform(eqn):
         # `lax.platform_dependent`: a branch may not compile for the other platforms.
@@ -133,11 +145,12 @@ def _shard_map(
     return list(mapped(*operands)), {}
 
 
-# `while` and `shard_map` carry no extras.
+# `scan3`, `while` and `shard_map` carry no extras.
 REBUILDERS = dict.fromkeys(jaxprs.CALLS, _inlined) | {
     "jit": _jit,
     "checkpoint": _checkpoint,
     "scan": _scan,
+    "scan3": _scan3,
     "cond": _cond,
     "while": _while,
     "shard_map": _shard_map,

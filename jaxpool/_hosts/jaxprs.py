@@ -5,8 +5,7 @@ A *program* is a jaxpr, with or without its constants. A *body* is a program ins
 
 import contextlib
 import os
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +24,10 @@ Equation = Any
 _JAX = os.path.dirname(jax.__file__) + os.sep
 CALLS = ("jit", "closed_call", "eval_jaxpr")
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_OTHER_NAMES = {"remat2": "checkpoint", "RematTraced": "checkpoint", "Scan3": "scan3"}
 _POOLS = {"max": "max_pool", "min": "min_pool", "sum": "sum_pool", "add": "sum_pool"}
+# The kinds of site that a `reduce_window` can be.
+WINDOW_KINDS = frozenset(_POOLS.values())
 _IDENTITIES = {"max_pool": -np.inf, "min_pool": np.inf, "sum_pool": 0}
 
 
@@ -117,10 +119,9 @@ def bind(eqn: Equation, operands: Sequence[Any], **changed: Any) -> list[Any]:
 
 
 def name_of(eqn: Equation) -> str:
-    """The primitive's name, with one name for both implementations of `checkpoint`."""
-    name = eqn.primitive.name
-    is_checkpoint = name == "remat2" or type(class_based_operation(eqn)).__name__ == "RematTraced"
-    return "checkpoint" if is_checkpoint else name
+    """The primitive's name; or, for a `checkpoint` or a `scan` in a newer form, one of our own."""
+    name = type(class_based_operation(eqn)).__name__ if "_prim" in eqn.params else ""
+    return _OTHER_NAMES.get(name or eqn.primitive.name, eqn.primitive.name)
 
 
 def class_based_operation(eqn: Equation) -> Any:
@@ -154,10 +155,10 @@ def bodies(eqn: Equation) -> list[Program]:
         def expand(*operands: Any) -> list[Any]:
             return jax.tree.leaves(operation.expand(*operation.in_tree.unflatten(operands)))
 
-        return [jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))]
+        return [jax.make_jaxpr(expand)(*operation.in_avals_flat)]
     if eqn.primitive.name == "while":
         return [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
-    return list(_programs_in(list(eqn.params.values())))
+    return list(programs_in(list(eqn.params.values())))
 
 
 def equations(
@@ -175,12 +176,12 @@ def is_program(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
-def _programs_in(value: Any) -> Iterator[Program]:
+def programs_in(value: Any) -> Iterator[Program]:
     if is_program(value):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _programs_in(item)
+            yield from programs_in(item)
 
 
 def marked_kind(eqn: Equation) -> str | None:
@@ -189,14 +190,18 @@ def marked_kind(eqn: Equation) -> str | None:
     return name.removeprefix(MARK) if name.startswith(MARK) else None
 
 
+def is_in_jax(file: str) -> bool:
+    return file.startswith(_JAX)
+
+
 def name_if_jaxs_own(debug_info: Any) -> str | None:
     """The name of the function that `debug_info` describes, if it is defined in JAX."""
     name, _, place = (debug_info.func_src_info or "").partition(" at ")
-    return name if place.startswith(_JAX) else None
+    return name if is_in_jax(place) else None
 
 
 def jax_function(eqn: Equation) -> str | None:
-    """The name of the function of JAX's own that `eqn` calls, if it is such a call."""
+    """The function of JAX's that `eqn` is named for. A user's wrapper may have that name too."""
     if eqn.primitive.name != "jit" and not has_custom_rule(eqn):
         return None
     body = jaxpr_of(bodies(eqn)[0])
@@ -269,6 +274,12 @@ def asks_for_fast_products(eqn: Equation) -> bool:
     return any(p not in full for p in (precision if type(precision) is tuple else [precision]))
 
 
+def compiler_options(eqn: Equation) -> dict[str, Any]:
+    """The parameter in which a `jit` has options, if it has any. No trace may then be around it."""
+    options = eqn.params.get("compiler_options_kvs")
+    return {"compiler_options_kvs": options} if options else {}
+
+
 def scan_length(eqn: Equation) -> int | None:
     return eqn.params["length"] if eqn.primitive.name == "scan" else None
 
@@ -304,6 +315,7 @@ def retyped_parameters(
 
 
 class WindowReduction(NamedTuple):
+    # The kind of site that it is.
     kind: str
     # The arguments of `max_pool` for the same windows; `None` if it has none that say the same.
     arguments: dict[str, Any] | None
@@ -343,55 +355,3 @@ def _merge(program: Program) -> str:
     if {*map(id, eqn.invars)} != {*map(id, jaxpr.invars)} or eqn.outvars[0] is not jaxpr.outvars[0]:
         return ""
     return _merge(bodies(eqn)[0]) if eqn.primitive.name == "jit" else eqn.primitive.name
-
-
-# Telling programs apart.
-
-
-def _params_without_bodies(eqn: Equation) -> Hashable:
-    return tuple(pair for pair in eqn.params.items() if not any(_programs_in(pair[1])))
-
-
-def settings(eqn: Equation) -> Hashable:
-    """The primitive and its parameters, with weak references in place of the bodies."""
-    return eqn.primitive, _params_without_bodies(eqn), tuple(map(weakref.ref, bodies(eqn)))
-
-
-class _SameObject:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _SameObject) and other.value is self.value
-
-
-def fingerprint(program: Program, *, with_custom_rules: bool) -> Hashable:
-    """A value that is equal for programs that do the same, given the same constants.
-
-    A custom rule is a new Python function in every trace, and equals no other. So JAX's own rules
-    count by their forward pass alone, and so do all others unless `with_custom_rules`.
-    """
-    jaxpr = jaxpr_of(program)
-    numbers: dict[Any, int] = {}
-
-    def of_variable(var: Any) -> Hashable:
-        if isinstance(var, Literal):
-            return var.aval, np.asarray(var.val).tobytes()
-        return var.aval, numbers.setdefault(var, len(numbers))
-
-    def of_body(body: Program) -> Hashable:
-        consts = tuple(map(_SameObject, getattr(body, "consts", ())))
-        return fingerprint(body, with_custom_rules=with_custom_rules), consts
-
-    def of_equation(eqn: Equation) -> Hashable:
-        is_opaque = has_custom_rule(eqn) or is_class_based(eqn)
-        is_ignored = is_opaque and (not with_custom_rules or jax_function(eqn))
-        params = () if is_ignored else _params_without_bodies(eqn)
-        variables = tuple(map(of_variable, (*eqn.invars, *eqn.outvars)))
-        return eqn.primitive, params, variables, tuple(map(of_body, bodies(eqn)))
-
-    given = tuple(map(of_variable, (*jaxpr.constvars, *jaxpr.invars)))
-    return given, tuple(map(of_equation, jaxpr.eqns)), tuple(map(of_variable, jaxpr.outvars))

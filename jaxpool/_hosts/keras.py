@@ -8,8 +8,10 @@ import contextlib
 import functools
 import importlib
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 from jax.extend.core import set_current_trace
@@ -18,6 +20,11 @@ from jaxpool._hosts import twins
 from jaxpool._hosts.twins import WRAPPERS, Wrapper
 
 _COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function")
+# The functions of Keras that copy a layer by its config, each with what to do instead.
+_COPIERS = {
+    "Bidirectional.__init__": "Give it the bare layer, and wrap the Bidirectional.",
+    "clone_model": "Clone the bare model, and wrap the clone.",
+}
 # Keras tells layers apart by identity, so a layer that is wrapped alike twice has one twin.
 _twins: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
@@ -55,11 +62,15 @@ def _twin_class(cls: Any) -> Any:
     members = {
         # Keras saves every layer that it finds in an attribute, unless the name starts with "__".
         "__slots__": (WRAPPERS, "__wrapped__", "__compiled__"),
+        # Keras clones a model by calling its class. That gives a bare one, as `from_config` does.
+        "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
         "__reduce__": lambda self: twins.reduced(self.__wrapped__, self),
+        "__copy__": lambda self: twins.shallow_copy(self.__wrapped__, self),
         "add_loss": add_loss,
         "compute_output_spec": compute_output_spec,
         "from_config": cls.from_config,
         **{name: _wrapped_method(name) for name in ("call", "quantized_call")},
+        **guards_against_copies(cls),
     }
     if hasattr(cls, "make_train_function"):
         members |= {name: _own_compiled_function(name) for name in _COMPILED_FUNCTIONS}
@@ -97,6 +108,42 @@ def _own_compiled_function(name: str) -> property:
             vars(twin)[name] = None
 
     return property(get, set_)
+
+
+def guards_against_copies(cls: Any) -> dict[str, property]:
+    """Members for a twin's class, which raise where Keras would copy it without its wrappers."""
+
+    def get_config(twin: Any) -> Any:
+        # A config holds no wrapper. That suits a file, but not a layer that is made from it now.
+        callers = {_keras_function(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
+        for copier in (copier for copier in _COPIERS if copier in callers):
+            _check_may_lose_wrappers(twin, copier)
+        return cls.get_config.__get__(twin)
+
+    def name(twin: Any) -> str:
+        # These two clone a model with no config, a layer at a time, and then read its name.
+        caller, cloners = sys._getframe(1), ("_clone_sequential_model", "_clone_functional_model")
+        if _keras_function(caller) in cloners and caller.f_locals["model"] is twin:
+            _check_may_lose_wrappers(twin, "clone_model")
+        return vars(twin)["name"]
+
+    return {
+        "get_config": property(get_config),
+        "name": property(name, lambda twin, name: vars(twin).update(name=name)),
+    }
+
+
+def _keras_function(frame: FrameType) -> str | None:
+    is_keras = frame.f_globals.get("__name__", "").startswith("keras.")
+    return frame.f_code.co_qualname if is_keras else None
+
+
+def _check_may_lose_wrappers(twin: Any, copier: str) -> None:
+    if any(getattr(wrapper, "changes_gradients", False) for wrapper in getattr(twin, WRAPPERS)):
+        raise ValueError(
+            f"The layer {twin.name!r} is wrapped to change its gradients, and Keras's "
+            f"{copier.removesuffix('.__init__')} would copy it without that. {_COPIERS[copier]}"
+        )
 
 
 def _check_losses_count_once(twin: Any) -> None:

@@ -44,6 +44,7 @@ def _twin_class(cls: Any, wrappers: tuple[Wrapper, ...]) -> Any:
     twin_class = twins.subclass(cls, {WRAPPERS: wrappers})
     # These are set afterwards, so that Linen does not take them for methods of the model.
     twin_class.__call__, twin_class.__reduce__ = twins.wrapped_call(cls.__call__), reduce
+    twin_class.__copy__ = lambda self: twins.shallow_copy(twins.sharing_attributes(cls, self), self)
     twin_class._id = property(get_id, lambda self, new: vars(self).update(_id=new))
     return twin_class
 

@@ -1,7 +1,8 @@
 """What the tools know of Flax NNX: how to make a twin of a module, and a copy.
 
 A twin shares one `__dict__` with its module, so `eval()` on either is seen by both. The wrappers
-are kept apart. They show among the twin's attributes alone, and go along when Flax copies it.
+are kept apart. They show among the twin's attributes alone, and go along when Flax copies it. While
+the twin runs they do not show, since a module may walk its own attributes, as `bridge.ToNNX` does.
 """
 
 import collections
@@ -14,7 +15,7 @@ from typing import Any
 
 import jax
 
-from jaxpool._hosts import twins
+from jaxpool._hosts import keras, twins
 from jaxpool._hosts.twins import WRAPPERS, Wrapper
 from jaxpool._stored import stored
 
@@ -103,7 +104,7 @@ class _TwinAttributes(MutableMapping[str, Any]):
         self._twin, self._shared = twin, twins.dict_descriptor(type(twin)).__get__(twin)
 
     def copy(self) -> dict[str, Any]:
-        return self._shared | {WRAPPERS: self[WRAPPERS]}
+        return self._shared | ({} if twins.is_running(self._twin) else {WRAPPERS: self[WRAPPERS]})
 
     def clear(self) -> None:
         self._shared.clear()
@@ -124,7 +125,7 @@ class _TwinAttributes(MutableMapping[str, Any]):
         return iter(self.copy())
 
     def __len__(self) -> int:
-        return len(self._shared) + 1
+        return len(self.copy())
 
 
 @stored
@@ -136,16 +137,25 @@ def nnx_twin_class(cls: Any) -> type:
             return cls.__reduce_ex__(self, protocol)
         return twins.reduced(twins.sharing_attributes(cls, self), self)
 
+    def shallow_copy(self: Any) -> Any:
+        new = object.__new__(type(self))
+        vars(new).update(vars(copy.copy(twins.sharing_attributes(cls, self))))
+        object.__setattr__(new, WRAPPERS, getattr(self, WRAPPERS))
+        return new
+
     method = "call" if _is_keras_class(cls) else "__call__"
     members = {
         method: twins.wrapped_call(getattr(cls, method)),
         "__reduce_ex__": reduce,
+        "__copy__": shallow_copy,
         "__dict__": property(_TwinAttributes),
         WRAPPERS: property(lambda s: _wrappers_by_twin.get(s, ()), _wrappers_by_twin.__setitem__),
         # `jax.jit` hashes the function that it is given, and a dataclass may not allow that.
         "__hash__": object.__hash__,
         "__eq__": object.__eq__,
     }
+    if _is_keras_class(cls):
+        members |= keras.guards_against_copies(cls)
     return subclass(cls, nnx_twin_class, members)
 
 

@@ -4,6 +4,7 @@ JAX sends every operation to the current trace. The one here has no tracers of i
 the operation to a `Watcher`, which hands it on to the trace that was current before.
 """
 
+import functools
 import os
 import sys
 import traceback
@@ -30,6 +31,8 @@ class Pending(NamedTuple):
     proceed: Callable[[Sequence[Any]], list[Any]]
     # For a `custom_jvp` or `custom_vjp`, JAX's `DebugInfo` on the function that has the rule.
     custom_function: Any = None
+    # For those too: gives its equation for a list of operands, and leaves `proceed` usable.
+    rehearse: Callable[[Sequence[Any]], Any] | None = None
 
 
 class Watcher(Protocol):
@@ -104,7 +107,17 @@ class _WatchingTrace(jax.core.Trace):
             has_run = True
             return list(method(primitive, *functions, operands, **options))
 
-        results = self._show(Pending(primitive, {}, proceed, functions[0].debug_info), operands)
+        def rehearse(operands: Sequence[Any]) -> Any:
+            bind = functools.partial(primitive.bind, subfuns=tuple(functions), **options)
+            try:
+                return jax.make_jaxpr(bind)(*operands).eqns[-1]
+            finally:
+                # The function notes the structure of its results, and refuses to do so twice.
+                for store in (each for each in functions[0].stores if each is not None):
+                    store.reset()
+
+        pending = Pending(primitive, {}, proceed, functions[0].debug_info, rehearse)
+        results = self._show(pending, operands)
         if not has_run:
             # JAX learns the structure of the results from a run of the function, so it needs one.
             with set_current_trace(self.parent_trace), _is_watched(self._was_watched):
@@ -150,9 +163,18 @@ def without_donation(pending: Pending) -> Pending:
     """A `jit` that would use up the buffers of its operands leaves them whole."""
     if not donates(pending):
         return pending
-    proceed: Any = pending.proceed
-    kept = (False,) * len(pending.params["donated_invars"])
-    return pending._replace(proceed=lambda operands: proceed(operands, donated_invars=kept))
+    return _changed(pending, donated_invars=(False,) * len(pending.params["donated_invars"]))
+
+
+def without_compiler_options(pending: Pending) -> Pending:
+    """A `jit` that can be traced. JAX refuses options anywhere but at the top."""
+    options = jaxprs.compiler_options(pending)
+    return _changed(pending, **dict.fromkeys(options, ())) if options else pending
+
+
+def _changed(pending: Pending, **params: Any) -> Pending:
+    proceed = functools.partial(pending.proceed, **params)
+    return pending._replace(params=pending.params | params, proceed=proceed)
 
 
 def undifferentiated_copy(ref: Any) -> Any:

@@ -5,6 +5,7 @@ Its call goes through one or more wrappers.
 """
 
 import contextvars
+import copy
 import copyreg
 import functools
 import sys
@@ -14,7 +15,8 @@ from typing import Any
 import jaxpool._stored
 
 Wrapper = Callable[..., Any]
-"""`wrapper(fn, *args, **kwargs)` stands for `fn(*args, **kwargs)`. It can be hashed and pickled."""
+"""`wrapper(fn, *args, **kwargs)` stands for `fn(*args, **kwargs)`. It can be hashed and pickled.
+One that changes gradients has a true `changes_gradients`."""
 
 # The attribute that holds a twin's wrappers, the innermost first. Pickles hold this name.
 WRAPPERS = "_jaxpool_program_wrappers"
@@ -42,6 +44,10 @@ def call_wrapped(twin: Any, method: Callable[..., Any], /, *args: Any, **kwargs:
         _running_twins.reset(token)
 
 
+def is_running(twin: Any) -> bool:
+    return id(twin) in _running_twins.get()
+
+
 def wrapped_call(bare: Callable[..., Any]) -> Callable[..., Any]:
     """The method that a twin has in place of the method `bare`."""
 
@@ -54,6 +60,12 @@ def wrapped_call(bare: Callable[..., Any]) -> Callable[..., Any]:
 def reduced(bare: Any, twin: Any) -> Any:
     """What `twin.__reduce__` returns: a pickle holds the bare model, and wraps it again."""
     return jaxpool._stored.wrapped, (bare, *(getattr(twin, WRAPPERS, None) or ()))
+
+
+def shallow_copy(bare: Any, twin: Any) -> Any:
+    """What `twin.__copy__` returns. By `reduced` alone, a copy would share the very attributes."""
+    wrap, arguments = reduced(copy.copy(bare), twin)
+    return wrap(*arguments)
 
 
 def sharing_attributes(cls: Any, model: Any) -> Any:

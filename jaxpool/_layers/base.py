@@ -30,10 +30,14 @@ class OfFunction:
                 object.__setattr__(self, name, checks.as_hashable(value))
         getattr(super(), "__post_init__", lambda: None)()
 
+    def _learned(self) -> dict[str, Any]:
+        """The arguments that are parameters, which take the place of the fields."""
+        return {}
+
 
 def apply(layer: OfFunction, **given: Any) -> Any:
     """Call the layer's function with its fields, and with what is `given` in their place."""
-    return layer._function(**_options(layer) | given)
+    return layer._function(**_options(layer) | layer._learned() | given)
 
 
 def _options(layer: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from jaxpool._pools.marks import site
 from jaxpool._windows.window import Window
 
 
-@site
+@site()
 def adaptive_avg_pool(
     x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None
 ) -> Array:
@@ -38,7 +38,7 @@ def adaptive_avg_pool(
     return pool_mean(Window.adaptive(x.shape, output_shape, axes, may_be_symbolic=True), x, None)
 
 
-@site
+@site(picks="max", relu_may_move=True)
 def adaptive_max_pool(
     x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None, ties: Ties = "split"
 ) -> Array:
@@ -59,7 +59,7 @@ def adaptive_max_pool(
     return pool_extrema(window, x, None, ties).values
 
 
-@site
+@site(picks="max")
 def adaptive_max_pool_with_indices(
     x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None, ties: Ties = "first"
 ) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from jaxpool._windows.borders import PadMode
 pool_mean = jax.jit(window_mean, static_argnames=("window", "with_padding", "divisor"))
 
 
-@site
+@site()
 def avg_pool(
     x: ArrayLike,
     window_shape: Ints,

@@ -14,7 +14,7 @@ from jaxpool._windows.window import Window
 _blur = jax.jit(window_blur, static_argnames=("window", "mode"))
 
 
-@site
+@site()
 def blur_pool(
     x: ArrayLike,
     window_shape: Ints,

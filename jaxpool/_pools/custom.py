@@ -21,7 +21,7 @@ Reducer = Callable[[Array, Array], Array]
 _patches = jax.jit(window_patches, static_argnames="window")
 
 
-@site
+@site()
 def pool(
     x: ArrayLike,
     reducer: Reducer,

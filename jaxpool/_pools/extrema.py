@@ -32,7 +32,7 @@ def pool_extrema(
     return _extremum(window, x, mask, rule, largest=largest, with_indices=with_indices)
 
 
-@site
+@site(picks="max", relu_may_move=True)
 def max_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -96,7 +96,7 @@ def max_pool(
     return pool_extrema(window, x, mask, ties).values
 
 
-@site
+@site(picks="min")
 def min_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -135,7 +135,7 @@ def min_pool(
     return pool_extrema(window, x, mask, ties, largest=False).values
 
 
-@site
+@site(picks="max")
 def max_pool_with_indices(
     x: ArrayLike,
     window_shape: Ints,

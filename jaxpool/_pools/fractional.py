@@ -65,7 +65,7 @@ def pool_fractions(
     return result
 
 
-@site
+@site(picks="max", relu_may_move=True)
 def fractional_max_pool(
     key: Array,
     x: ArrayLike,

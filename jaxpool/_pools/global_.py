@@ -28,7 +28,7 @@ def _shaped(y: Array, window: Window, keepdims: bool) -> Array:
     return y if checks.flag("keepdims", keepdims) else y.squeeze(window.axes)
 
 
-@site
+@site()
 def global_avg_pool(
     x: ArrayLike,
     axes: Ints,
@@ -68,7 +68,7 @@ def global_avg_pool(
     return _shaped(y, window, keepdims)
 
 
-@site
+@site(values=2)
 def global_stats_pool(
     x: ArrayLike,
     axes: Ints,
@@ -105,7 +105,7 @@ def global_stats_pool(
     return _shaped(mean, window, keepdims), _shaped(std, window, keepdims)
 
 
-@site
+@site(picks="max", relu_may_move=True)
 def global_max_pool(
     x: ArrayLike,
     axes: Ints,
@@ -132,7 +132,7 @@ def global_max_pool(
     return _shaped(pool_extrema(window, x, mask, ties).values, window, keepdims)
 
 
-@site
+@site()
 def global_gem_pool(
     x: ArrayLike,
     axes: Ints,

@@ -1,9 +1,9 @@
-"""How each of jaxpool's pools shows as one operation, to profilers and to our own tools."""
+"""What each pool declares, and how it shows as one operation to profilers and to our tools."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,23 @@ from jaxpool._arguments.mode import replaceable
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+
+class Declaration(NamedTuple):
+    """All that the tools know of a kind of site. None of them tests a pool's name."""
+
+    # How many of its results are values. Any after those are indices.
+    values: int = 1
+    # Which elements win, if it picks winners.
+    picks: Literal["max", "min"] | None = None
+    # Whether a ReLU may move behind it, with no change to a value or a derivative. One never moves
+    # behind a call that gives indices, which would name another winner.
+    relu_may_move: bool = False
+
+
+# By the name of each public pool.
+DECLARED: dict[str, Declaration] = {}
+
 MARK = "jaxpool."
-# The names of all that is marked.
-POOL_NAMES: set[str] = set()
 # True while a program is traced to find its sites. This is part of the key of JAX's caches, so a
 # function that was traced before is traced again, with marks.
 marking = jax.make_user_context(False)
@@ -54,9 +68,23 @@ def as_one_pool(name: str, call: Callable[[], Result]) -> Result:
     return call()
 
 
-def site(pool: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Mark every call of `pool`, whose input is named `x`, `y` or `input`, with its name."""
-    POOL_NAMES.add(pool.__name__)
+def site(
+    **declaration: Any,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Declare a public pool, with the fields of a `Declaration`, and mark every call of it."""
+
+    def declare(pool: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        DECLARED[pool.__name__] = Declaration(**declaration)
+        return site_of_its_name(pool)
+
+    return declare
+
+
+def site_of_its_name(pool: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Mark every call of `pool` as one of the declared pool that has its name, as a drop-in's are.
+
+    Its input is named `x`, `y` or `input`.
+    """
     signature = inspect.signature(pool)
     name = next(name for name in signature.parameters if name in ("x", "y", "input"))
 

@@ -14,7 +14,7 @@ from jaxpool._windows.borders import PadMode
 _median = jax.jit(window_median, static_argnames=("window", "ties"))
 
 
-@site
+@site()
 def median_pool(
     x: ArrayLike,
     window_shape: Ints,

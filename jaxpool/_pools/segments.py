@@ -78,7 +78,8 @@ def _checked_ids(given: Any, count: int) -> Array:
     return ids
 
 
-@site
+# A ReLU behind it would stop the NaN gradient of a bad id.
+@site(picks="max")
 def segment_max_pool(
     x: ArrayLike,
     segment_ids: ArrayLike,
@@ -117,7 +118,7 @@ def segment_max_pool(
     return _max(*parsed, checks.tie_rule(ties), False).values
 
 
-@site
+@site(picks="max")
 def segment_max_pool_with_indices(
     x: ArrayLike,
     segment_ids: ArrayLike,
@@ -144,7 +145,7 @@ def segment_max_pool_with_indices(
     return _max(*parsed, checks.tie_rule(ties), True).pair()
 
 
-@site
+@site()
 def segment_avg_pool(
     x: ArrayLike,
     segment_ids: ArrayLike,

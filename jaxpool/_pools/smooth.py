@@ -55,7 +55,7 @@ def pool_gem(window: Window, x: Array, mask: ArrayLike | None, p: ArrayLike, eps
     return _smooth(window, norm, x, checks.checked_mask(mask, x.shape), exponent)
 
 
-@site
+@site()
 def lp_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -96,7 +96,7 @@ def lp_pool(
     return _smooth(window, norm, x, mask, exponent)
 
 
-@site
+@site()
 def gem_pool(
     x: ArrayLike,
     window_shape: Ints,
@@ -133,7 +133,7 @@ def gem_pool(
     return pool_gem(window, x, mask, p, eps)
 
 
-@site
+@site()
 def logsumexp_pool(
     x: ArrayLike,
     window_shape: Ints,

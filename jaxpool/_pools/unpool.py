@@ -17,7 +17,7 @@ from jaxpool._windows.window import output_lengths
 _unpool = jax.jit(unpool, static_argnames=("axes", "lengths"))
 
 
-@site
+@site()
 def max_unpool(
     y: ArrayLike, indices: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None
 ) -> Array:

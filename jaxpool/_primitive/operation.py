@@ -90,7 +90,7 @@ class Operation:
     """`step(backend, window, *operands, **options)`, which returns a list of arrays.
 
     Call it without the back end. The operands have one rank, and all but the first may be `None`
-    or broadcast along the axes that are not pooled. The options are static.
+    or a scalar, or broadcast along the axes that are not pooled. The options are static.
 
     Its derivative is JAX's own, of the portable back end, unless `define_tangents` gives another.
     """
@@ -193,12 +193,16 @@ class Operation:
         def in_front(array: Array, dim: int | None) -> Array:
             return batching.bdim_at_front(array, dim, batch.size, batch.explicit_mesh_axis)
 
-        rest = (
-            jnp.expand_dims(array, 0) if dim is None else in_front(array, dim)
-            for array, dim in zip(arrays[1:], dims[1:], strict=True)
-        )
+        def of_the_new_rank(array: Array, dim: int | None) -> Array:
+            moved = array if dim is None else in_front(array, dim)
+            if jnp.ndim(array) == (dim is not None):
+                return moved if dim is None else jnp.expand_dims(moved, range(1, first.ndim))
+            return jnp.expand_dims(moved, 0) if dim is None else moved
+
+        first = in_front(arrays[0], dims[0])
+        rest = map(of_the_new_rank, arrays[1:], dims[1:])
         call = dataclasses.replace(call, window=call.window.shifted())
-        results = self.primitive.bind(in_front(arrays[0], dims[0]), *rest, call=call)
+        results = self.primitive.bind(first, *rest, call=call)
         # A result that depends on shared operands alone has their length of 1 along the new axis.
         out_dims = [0 if result.shape[0] == batch.size else None for result in results]
         pairs = zip(results, out_dims, strict=True)

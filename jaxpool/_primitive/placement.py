@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 
 def placed_alike(first: Array, *others: Array) -> list[Array]:
-    """Arrays of one rank, placed so that `first` lies as a result of them all would.
+    """Arrays of one rank, or scalars, placed so that `first` lies as a result of them all would.
 
     JAX transposes these moves itself, so the gradient of a shared array is summed over devices.
     """
@@ -21,7 +21,13 @@ def placed_alike(first: Array, *others: Array) -> list[Array]:
             arrays[i] = lax.pcast(arrays[i], tuple(sorted(missing)), to="varying")
     # On an explicit mesh, `first` is sharded wherever another is, if it has that length there.
     merged = tuple(
-        next(filter(None, (t.sharding.spec[axis] for t in types if t.shape[axis] == length)), None)
+        next(
+            filter(
+                None,
+                (t.sharding.spec[axis] for t in types if t.shape[axis : axis + 1] == (length,)),
+            ),
+            None,
+        )
         for axis, length in enumerate(first.shape)
     )
     if merged != tuple(types[0].sharding.spec):

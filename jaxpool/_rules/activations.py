@@ -3,7 +3,6 @@
 The bit says whether the slope there is 1. Elsewhere it is 0, or that of a `leaky_relu`.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -26,50 +25,47 @@ _HAS_SLOPE_ONE: dict[str, Callable[[Array], Array]] = {
     "hard_tanh": lambda x: ~((x > 1) | (x < -1)),
 }
 KINDS = frozenset(_HAS_SLOPE_ONE)
-
-
-@dataclasses.dataclass(frozen=True)
-class Activation:
-    """A function of `jax.nn`, by name, with its negative slope if it is `leaky_relu`."""
-
-    kind: str
-    slope: float | None = None
-
-    def __call__(self, x: Array) -> Array:
-        function = getattr(jax.nn, self.kind)
-        return function(x) if self.slope is None else function(x, self.slope)
+# Others may patch `jax.nn` later.
+_FUNCTIONS = {kind: getattr(jax.nn, kind) for kind in KINDS}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def keeping_bits(activation: Activation, x: Array) -> Array:
-    """`activation(x)`. Unless it is differentiated, this is JAX's own function."""
-    return activation(x)
+def keeping_bits(kind: str, x: Array, *slope: Any) -> Array:
+    """`jax.nn`'s function of that name, which this is unless it is differentiated.
+
+    The slope of a `leaky_relu` is a constant, but an operand, so that a new one compiles nothing.
+    """
+    return _FUNCTIONS[kind](x, *slope)
 
 
 @keeping_bits.defjvp
-def _keeping_bits_jvp(activation: Activation, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    window = byte_windows(jax.typeof(primals[0]))
-    y, bits = _activate(window, primals[0], activation=activation)
-    return y, _times_slope(window, tangents[0], bits, slope=activation.slope)[0]
+def _keeping_bits_jvp(kind: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    window, (x, *slope) = byte_windows(jax.typeof(primals[0])), primals
+    y, bits = _activate(window, x, *slope, kind=kind)
+    return y, _times_slope(window, tangents[0], bits, *slope)[0]
 
 
 @Operation.forward
-def _activate(backend: Backend, window: Window, x: Array, *, activation: Activation) -> list[Array]:
+def _activate(backend: Backend, window: Window, x: Array, *slope: Array, kind: str) -> list[Array]:
     """The result, and the bits."""
-    return backend.flags(window).apply_and_flag(activation, _HAS_SLOPE_ONE[activation.kind], x)
+
+    def activation(x: Array) -> Array:
+        return _FUNCTIONS[kind](x, *slope)
+
+    return backend.flags(window).apply_and_flag(activation, _HAS_SLOPE_ONE[kind], x)
 
 
 @LinearOperation.backward
 def _times_slope(
-    backend: Backend, window: Window, grad: Array, bits: Array, *, slope: float | None
+    backend: Backend, window: Window, grad: Array, bits: Array, *slope: Array
 ) -> list[Array]:
     # A select, as in JAX: a product with 0 would let an infinite gradient through as NaN.
-    elsewhere = np.zeros((), grad.dtype) if slope is None else slope * grad
+    elsewhere = slope[0] * grad if slope else np.zeros((), grad.dtype)
     return [jnp.where(backend.flags(window).unpack(bits), grad, elsewhere)]
 
 
 @_activate.define_tangents
 def _activate_tangent(
-    window: Window, tangents: Any, operands: Any, results: list[Array], *, activation: Activation
+    window: Window, tangents: Any, operands: Any, results: list[Array], *, kind: str
 ) -> list[Array]:
-    return _times_slope(window, tangents[0], results[1], slope=activation.slope)
+    return _times_slope(window, tangents[0], results[1], *operands[1:])

@@ -66,7 +66,7 @@ class _Protector:
         self.paths: ModulePaths | None = None
         # By the identity of a ref: the ref, and the one that is used in its place.
         self._refs: dict[int, tuple[Any, Any]] = {}
-        # Whether the call has used a ref, or has tried to donate an array.
+        # Whether the call has used a ref, or a `jit` that donates an array or has compiler options.
         self.was_needed = False
 
     def for_shard_map(self) -> Callable[[], "_Protector"]:
@@ -81,7 +81,7 @@ class _Protector:
             if body and any(isinstance(const, jax.Ref) for const in body.consts):
                 consts = [self._stand_in(const, only_reads=False) for const in body.consts]
                 return jax.core.eval_jaxpr(body.jaxpr, consts, *operands)
-            harmless = traces.without_donation(pending)
+            harmless = traces.without_donation(traces.without_compiler_options(pending))
             results = harmless.proceed(operands)
         self.was_needed |= harmless is not pending
         self._refs |= {id(ref): (ref, ref) for ref in results if isinstance(ref, jax.Ref)}

@@ -17,12 +17,12 @@ from jax import Array
 from jax.extend import source_info_util
 
 from jaxpool._arguments import dtypes
-from jaxpool._hosts import jaxprs, names, tracebacks, traces
+from jaxpool._hosts import activations, jaxprs, names, tracebacks, traces
 from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._hosts.tracebacks import GeluProgress
 from jaxpool._hosts.traces import Pending
 from jaxpool._pools.marks import marking
-from jaxpool._sites.kinds import NAMED_ACTIVATIONS, REDUCTIONS
+from jaxpool._sites.kinds import REDUCTIONS
 from jaxpool._sites.models import ModulePaths
 from jaxpool._sites.replay import Replay, as_it_was
 from jaxpool._sites.search import Found, Position, Search, Site, out_of_sight
@@ -159,8 +159,7 @@ class _Editor:
         """What is inside a custom rule is no site, but `relu` and `relu6` have one themselves."""
         if traces.calls_an_export_that_pools(pending):
             raise out_of_sight()
-        kind = jaxprs.name_if_jaxs_own(pending.custom_function)
-        if kind in NAMED_ACTIVATIONS:
+        if kind := activations.verified_name_of_rule(pending, operands):
             x_type = jax.typeof(operands[0])
             found = self._search.add(kind, self._here(traceback), x_type, [x_type])
             if found and self._edit.choose(found):
@@ -175,7 +174,7 @@ class _Editor:
 
         def bind() -> Any:
             with source_info_util.user_context(traceback):
-                return jaxprs.bind(pending, given)
+                return jaxprs.bind(traces.without_compiler_options(pending), given)
 
         program = jax.make_jaxpr(bind)()
         consts = zip(program.jaxpr.constvars, program.consts, strict=True)
@@ -196,7 +195,13 @@ class _Editor:
 
         edit = self._edit
         replay = Replay(chosen, at_site, edit.key, edit.hook_programs, edit.notice)
-        return replay.run(block, [], {})[0]
+        if not (options := jaxprs.compiler_options(pending)):
+            return replay.run(block, [], {})[0]
+
+        def with_options(_: int, eqn: Equation, operands: list[Any]) -> list[Any]:
+            return jaxprs.bind(eqn, operands, **options if jaxprs.jit_name(eqn) else {})
+
+        return jaxprs.run(jax.make_jaxpr(lambda: replay.run(block, [], {})[0])(), [], with_options)
 
     def _surrounded(self, found: Found, x: Any, reads: list[Any]) -> tuple[Any, Run]:
         """As `Edit.surround`, for a site that is known by a frame on the Python stack.

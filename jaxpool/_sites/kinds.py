@@ -3,23 +3,25 @@
 from collections.abc import Collection
 from typing import Any, Literal
 
-from jaxpool._pools.marks import POOL_NAMES
+from jaxpool._hosts.activations import NAMED_ACTIVATIONS
+from jaxpool._hosts.jaxprs import WINDOW_KINDS
+from jaxpool._pools.marks import DECLARED, Declaration
 
 Kinds = Literal["all"] | Collection[str] | None
 """Which kinds of site to find: a list of names; `None` for every pool and activation; or `"all"`,
 which adds `"max"` and `"mean"`."""
 
-# Each of these is one call in a traced program, under its own name.
-NAMED_ACTIVATIONS = frozenset(
-    """celu elu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6 selu
-    silu soft_sign softplus sparse_plus sparse_sigmoid squareplus""".split()  # noqa: SIM905
-)
 REDUCTIONS = frozenset({"max", "mean"})
 ACTIVATIONS = NAMED_ACTIVATIONS | {"gelu", "sigmoid", "tanh"}
 
 
+def declaration(kind: str) -> Declaration:
+    """Another library's pool is declared as ours of the same name is."""
+    return DECLARED.get(kind, Declaration(picks="max" if kind == "max" else None))
+
+
 def parse_kinds(kinds: Any) -> frozenset[str]:
-    valid = ACTIVATIONS | REDUCTIONS | POOL_NAMES | {"sum_pool"}
+    valid = ACTIVATIONS | REDUCTIONS | WINDOW_KINDS | set(DECLARED)
     if kinds is None:
         return valid - REDUCTIONS
     if isinstance(kinds, str) and kinds == "all":

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from jaxpool._hosts import jaxprs
+from jaxpool._hosts import fingerprints, jaxprs
 from jaxpool._hosts.control_flow import COMPILED_WHOLE, REBUILDERS, Extras
 from jaxpool._hosts.jaxprs import Equation, Part, Program
 from jaxpool._pools.marks import marking
@@ -103,7 +103,7 @@ class Replay:
 
         choice = tuple(index in self._chosen for index in inside)
         types = tuple(map(jax.typeof, arrays))
-        key: Hashable = self._key, marking.value, choice, jaxprs.settings(eqn), types
+        key: Hashable = self._key, marking.value, choice, fingerprints.settings(eqn), types
         versions = _rebuilt.setdefault(jaxprs.bodies(eqn)[0], {})
         if self._hook_programs is None:
             part = _kept(versions, key, versions.get(key) or _traced(flat, arrays))
@@ -111,9 +111,10 @@ class Replay:
             # A hook is Python code that may do something else each time, so it is traced each time.
             start, new = len(self._hook_programs), _traced(flat, arrays)
             hooks = [
-                jaxprs.fingerprint(p, with_custom_rules=True) for p in self._hook_programs[start:]
+                fingerprints.fingerprint(p, with_custom_rules=True)
+                for p in self._hook_programs[start:]
             ]
-            key = key, *hooks, jaxprs.fingerprint(new, with_custom_rules=False)
+            key = key, *hooks, fingerprints.fingerprint(new, with_custom_rules=False)
             part = _kept(versions, key, new._replace(consts=()))._replace(consts=new.consts)
 
         def from_this_line(_: int, inner: Equation, operands: list[Any]) -> list[Any]:

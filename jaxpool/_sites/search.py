@@ -10,19 +10,21 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jaxpool._arguments import dtypes
-from jaxpool._hosts import jaxprs, names, tracebacks
+from jaxpool._hosts import activations, jaxprs, names, tracebacks
 from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._hosts.names import NameStack
+from jaxpool._pools.marks import Declaration
 from jaxpool._primitive.operation import Role, operation_of
-from jaxpool._sites.kinds import NAMED_ACTIVATIONS, REDUCTIONS
+from jaxpool._sites.kinds import REDUCTIONS, declaration
 from jaxpool._sites.outline import CORES, outlined
 from jaxpool._sites.zeros import has_gradient
+from jaxpool._stored import Stored
 
 _PRIMITIVE_KINDS = {"tanh": "tanh", "logistic": "sigmoid"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class Site(metaclass=Stored):
     """A pool or an activation in a program.
 
     Attributes:
@@ -88,11 +90,14 @@ class Found(NamedTuple):
     eqn: Equation = None
     operand: int = 0
 
+    @property
+    def declaration(self) -> Declaration:
+        return declaration(self.site.kind)
+
     def split(self, results: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """The site's output, which is one array or a mean and a deviation; and then any indices."""
-        if self.site.kind == "global_stats_pool":
-            return tuple(results), []
-        return results[0], list(results[1:])
+        """The site's output, which is one array or a tuple of its values; and then any indices."""
+        count = self.declaration.values
+        return tuple(results[:count]) if count > 1 else results[0], list(results[count:])
 
     def output_type(self) -> Any:
         return self.split(self.result_types)[0]
@@ -146,7 +151,7 @@ class Search:
             if not self.may_find_a_site(eqn):
                 continue
             here = position.at(eqn.source_info.name_stack, eqn.source_info.traceback)
-            if kind := _kind(eqn):
+            if kind := _kind(eqn, here):
                 if found := self._in_equation(kind, eqn, here, is_constant):
                     block.sites[place] = found
                     block.everything.append(found)
@@ -175,7 +180,7 @@ class Search:
         if not eqn.invars:
             return None
         # Flax, Keras and Haiku count an average's divisor by pooling ones.
-        if kind == "sum_pool" and not is_ours and is_constant[0]:
+        if jaxprs.is_window_reduction(eqn) and not declaration(kind).picks and is_constant[0]:
             return None
         if kind in REDUCTIONS and not (
             eqn.outvars[0].aval.ndim and tracebacks.is_used_as_a_pool(eqn.source_info.traceback)
@@ -204,11 +209,12 @@ class Search:
         return Found(site, position, traceback, x, results)
 
 
-def _kind(eqn: Equation) -> str | None:
+def _kind(eqn: Equation, position: Position) -> str | None:
     if reduction := jaxprs.window_reduction(eqn):
         return reduction.kind
-    name = jaxprs.jax_function(eqn)
-    if name in NAMED_ACTIVATIONS:
+    # A derivative changes an activation's program. No tool changes such a site, so a name will do.
+    is_differentiated = names.is_differentiated(position.name_stacks)
+    if name := (activations.claimed_name if is_differentiated else activations.verified_name)(eqn):
         return name
     return (
         jaxprs.marked_kind(eqn) or jaxprs.run_name(eqn) or _PRIMITIVE_KINDS.get(eqn.primitive.name)
@@ -218,7 +224,7 @@ def _kind(eqn: Equation) -> str | None:
 def _input_operand(eqn: Equation) -> int:
     if jaxprs.marked_kind(eqn):
         return len(eqn.invars) - 1
-    return jaxprs.operand_named(eqn, "x") if jaxprs.jit_name(eqn) else 0
+    return activations.input_operand(eqn)
 
 
 # A *clue* is the name of a primitive, or this for whatever is a site, or may hide one.
@@ -232,7 +238,7 @@ def _clues(eqn: Equation) -> frozenset[str]:
         jaxprs.is_class_based(eqn)
         or jaxprs.run_name(eqn)
         or jaxprs.marked_kind(eqn)
-        or jaxprs.jax_function(eqn) in NAMED_ACTIVATIONS
+        or activations.claimed_name(eqn)
         or name.startswith(("reduce_window", "call_exported", *_PRIMITIVE_KINDS))
         or operation_of(eqn.primitive)
     ):

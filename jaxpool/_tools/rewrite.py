@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -17,7 +17,7 @@ from jaxpool._sites.kinds import Kinds, parse_kinds
 from jaxpool._sites.search import Found, Site
 from jaxpool._sites.wrapping import wrapped
 from jaxpool._sites.zeros import add_to
-from jaxpool._stored import stored
+from jaxpool._stored import Stored
 
 HookFor = Callable[[Site], Hook | None]
 """`hook_for(site)` returns a hook for that site, or `None`."""
@@ -52,14 +52,14 @@ def rewrite_gradients(
     return wrapped(fn, Rewriter(hook_for, parse_kinds(kinds), allow_empty))
 
 
-@stored
 @dataclasses.dataclass(frozen=True)
-class Rewriter:
+class Rewriter(metaclass=Stored):
     """The wrapper that `rewrite_gradients` puts on a model."""
 
     hook_for: HookFor = dataclasses.field(hash=False)
     kinds: frozenset[str]
     allow_empty: bool
+    changes_gradients: ClassVar[bool] = True
 
     @replaceable
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

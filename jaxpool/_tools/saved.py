@@ -15,15 +15,14 @@ from jaxpool._arguments.callables import check_callable
 from jaxpool._hosts import jaxprs, tracebacks
 from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._sites.calls import changing_nothing
-from jaxpool._stored import stored
+from jaxpool._stored import Stored
 from jaxpool._tools import tables
 
 _MOST_ENTRIES_PRINTED = 23
 
 
-@stored
 @dataclasses.dataclass(frozen=True)
-class SavedArray:
+class SavedArray(metaclass=Stored):
     """One array that is kept for the backward pass.
 
     Attributes:
@@ -46,9 +45,8 @@ class SavedArray:
     is_offloaded: bool
 
 
-@stored
 @dataclasses.dataclass(frozen=True, repr=False)
-class SavedReport:
+class SavedReport(metaclass=Stored):
     """What `saved_for_backward` returns. It prints as a table; a long one, by source line.
 
     Attributes:

@@ -12,7 +12,7 @@ from jax import Array
 from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.exponent import check_broadcasts
 from jaxpool._pools import adaptive, average, extrema, fractional, unpool
-from jaxpool._pools.marks import site
+from jaxpool._pools.marks import site_of_its_name
 from jaxpool._windows.window import Window
 from jaxpool.compat import _torch_arithmetic as arithmetic
 
@@ -81,7 +81,7 @@ def max_pool(
     return fn(x, *window, dilation=dilation, ceil_mode=ceil_mode, axes=axes, ties="first")
 
 
-@site
+@site_of_its_name
 def avg_pool(
     rank: int,
     input: Any,
@@ -129,7 +129,7 @@ def _check_fits_in_3d(x: Array, sizes: tuple[int, ...]) -> None:
         )
 
 
-@site
+@site_of_its_name
 def lp_pool(
     rank: int, input: Any, norm_type: Any, kernel_size: Any, stride: Any, ceil_mode: bool
 ) -> Array:
@@ -239,7 +239,7 @@ def max_unpool(
     return unpool.max_unpool(y, indices, lengths, axes=axes)
 
 
-@site
+@site_of_its_name
 def fractional_max_pool(
     rank: int,
     input: Any,

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import get_opaque_trace_state
 
-from jaxpool._hosts import control_flow, jaxprs, names, tracebacks, traces
+from jaxpool._hosts import control_flow, fingerprints, jaxprs, names, tracebacks, traces
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -141,7 +141,7 @@ def test_the_parameters_of_each_holder_rebuild_it(name):
     def apply(_, eqn, operands):
         if jaxprs.name_of(eqn) != name:
             return jaxprs.bind(eqn, operands)
-        rebuilt.append(hash(jaxprs.settings(eqn)))
+        rebuilt.append(hash(fingerprints.settings(eqn)))
         bodies = [lambda a, extras, b=b: (jaxprs.run(b, a), extras) for b in jaxprs.bodies(eqn)]
         return control_flow.REBUILDERS[name](eqn, bodies, operands, {})[0]
 

@@ -198,7 +198,9 @@ def test_files_are_the_bare_models(keras, blocks, name, place, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("how", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize(
+    "how", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
 def test_a_copy_has_its_own_weights_and_stays_wrapped(keras, blocks, how):
     model = both(around(keras, made(keras, blocks, "sequential")))
     copied = how(model)
@@ -241,6 +243,56 @@ def test_each_has_its_own_compiled_functions(keras, first):
 
 
 @slow
+def _copiers(keras):
+    """Each makes Keras copy something that `wrap` has wrapped."""
+    layers, clone = keras.layers, keras.models.clone_model
+
+    def sequential(*inside):
+        return keras.Sequential([keras.Input(X.shape[1:]), *inside])
+
+    def functional(layer):
+        x = keras.Input(X.shape[1:])
+        return keras.Model(x, layer(x))
+
+    return {
+        "bidirectional": lambda wrap: layers.Bidirectional(wrap(layers.GRU(2))),
+        "bidirectional cell": lambda wrap: layers.Bidirectional(
+            layers.RNN(wrap(layers.GRUCell(2)))
+        ),
+        "layer": lambda wrap: clone(functional(wrap(layers.ReLU()))),
+        "nested layer": lambda wrap: clone(sequential(sequential(wrap(layers.ReLU())))),
+        "block": lambda wrap: clone(sequential(wrap(sequential(layers.ReLU()))), recursive=True),
+        "sequential": lambda wrap: clone(wrap(sequential(layers.ReLU()))),
+        "functional": lambda wrap: clone(wrap(functional(layers.ReLU()))),
+    }
+
+
+def _tripled(layer):
+    return rewrite_gradients(layer, lambda site: lambda grad, *_: 3 * grad)
+
+
+def test_a_copy_that_would_lose_a_change_to_the_gradients_is_refused(keras):
+    for name, copied in _copiers(keras).items():
+        mend = "wrap the Bidirectional" if "bidirectional" in name else "wrap the clone"
+        for wrap in (_tripled, lambda layer: swap_pools(layer, ties="split", allow_empty=True)):
+            with pytest.raises(ValueError, match=mend):
+                copied(wrap)
+        # This one changes no gradient, so its copy gives the same results.
+        assert isinstance(copied(lambda layer: swap_pools(layer, allow_empty=True)), keras.Layer)
+
+
+def test_what_the_refusal_advises_keeps_the_hook(keras):
+    def gradient(layer, x):
+        return jax.grad(lambda x: layer(x).sum())(x)
+
+    recurrent, one_step = keras.layers.Bidirectional(keras.layers.SimpleRNN(2)), X[:, :1]
+    recurrent(one_step)
+    assert_close(gradient(_tripled(recurrent), one_step), 3 * gradient(recurrent, one_step))
+    model = keras.Sequential([keras.Input(X.shape[1:]), _tripled(keras.layers.ReLU())])
+    sharing = keras.models.clone_model(model, clone_function=lambda layer: layer)
+    assert_close(gradient(sharing, X), 3 * (X > 0))
+
+
 def test_a_loss_that_keras_would_count_twice_is_refused(keras, blocks):
     class Siamese(keras.Model):
         def __init__(self, left, right):
@@ -327,7 +379,11 @@ doubled = jaxpool.rewrite_gradients(model, lambda site: lambda grad, *_: 2 * gra
 doubled.compile(keras.optimizers.SGD(0.125), "mae")
 doubled.fit(np.ones((1, 1)), np.zeros((1, 1)), verbose=0)
 print(model.get_weights()[0].item())
+try:
+    keras.models.clone_model(doubled)
+except ValueError as error:
+    print("wrap the clone" in str(error))
 """
     settings = {"KERAS_BACKEND": "jax", "KERAS_NNX_ENABLED": "true", "KERAS_HOME": str(tmp_path)}
     command = [sys.executable, "-c", script]
-    assert subprocess.check_output(command, env=os.environ | settings, text=True) == "0.75\n"
+    assert subprocess.check_output(command, env=os.environ | settings, text=True) == "0.75\nTrue\n"

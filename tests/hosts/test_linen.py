@@ -162,6 +162,13 @@ def test_copies_and_files_are_the_bare_modules(how):
     assert_harmless(scenario)
 
 
+def test_a_shallow_copy_has_its_own_attributes():
+    module = nn.Sequential([pool])
+    copied = copy.copy(both(module))
+    object.__setattr__(copied, "name", "copied")
+    assert module.name is None and is_swapped(functools.partial(copied.apply, {}), X)
+
+
 def test_a_bound_module_keeps_its_attributes_and_methods():
     variables = Setup().init(RNGS, X)
 

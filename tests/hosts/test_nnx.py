@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import errors, nnx
+from flax import errors, linen, nnx
 from harmless import (
     LOOKS,
     MODES,
@@ -236,6 +236,29 @@ def test_eval_on_either_is_seen_by_both(through):
     {"original": original, "twin": twin, "parent": nnx.Sequential(twin)}[through].eval()
     plain.eval()
     assert_close(jax.jit(twin)(X), plain(X))
+
+
+def test_a_shallow_copy_has_its_own_attributes_and_shares_the_variables():
+    model = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), pool)
+    model.label = "first"
+    twin = both(model)
+    copied = copy.copy(twin)
+    copied.label = "second"
+    assert (model.label, twin.label, copied.label) == ("first", "first", "second")
+    assert copied.layers[0].kernel is model.layers[0].kernel and is_swapped(copied, X)
+
+
+@pytest.mark.parametrize("is_wrapped_first", [False, True])
+def test_a_linen_module_in_a_bridge_is_the_bare_one(is_wrapped_first):
+    def scenario(wrap):
+        layers = [linen.Dense(3), linen.BatchNorm(use_running_average=False), pool]
+        model = nnx.bridge.ToNNX(linen.Sequential(layers), rngs=nnx.Rngs(0))
+        model = wrap(model).lazy_init(X) if is_wrapped_first else wrap(model.lazy_init(X))
+        step = nnx.grad(lambda model: (model(X, mutable=["batch_stats"]) ** 3).sum())
+        yield step(model), nnx.jit(step)(model), nnx.state(model)
+        assert wrap is not both or is_swapped(functools.partial(model, mutable=["batch_stats"]), X)
+
+    assert_harmless(scenario)
 
 
 def test_a_module_that_calls_itself_is_hooked_once():

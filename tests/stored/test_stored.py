@@ -189,12 +189,21 @@ def test_a_new_pickle_names_no_private_module(tools):
     assert {name for name in loader.modules if name.startswith("jaxpool._")} == {"jaxpool._stored"}
 
 
+class _NamedSite(jaxpool.Site):
+    pass
+
+
+def test_a_users_subclass_of_a_stored_class_pickles_as_itself():
+    site = _NamedSite(1, "relu", False, "", "model.py:4", (2,), (2,))
+    assert pickle.loads(pickle.dumps(site)) == site
+
+
 @slow
 def test_an_old_pickle_loads_before_jaxpool_is_imported():
     site = b"cjaxpool._inspect.program.sites\nSite\n."
-    script = f"import pickle; print(pickle.loads({site!r}))"
+    script = f"import pickle; print(pickle.loads({site!r}) is __import__('jaxpool').Site)"
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output == "<class 'jaxpool.Site'>\n"
+    assert output == "True\n"
 
 
 @slow

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 
 from jaxpool._sites.zeros import add_to, type_of, zero_like_batch, zeros_of
-from jaxpool._stored import stored
+from jaxpool._stored import Stored
 
 Path = tuple[Any, ...]
 """The names that lead from a model to one of its modules: `("layers", 1)`."""
@@ -30,8 +30,12 @@ FOR_FUNCTIONS = (
 )
 
 
-@stored
-class LayerGradients(NamedTuple):
+class _Pair(NamedTuple):
+    grad_input: Any
+    grad_output: Any
+
+
+class LayerGradients(_Pair, metaclass=Stored):
     """The gradients of a loss at one call of a layer; `None` for what is not a float.
 
     Attributes:
@@ -39,8 +43,7 @@ class LayerGradients(NamedTuple):
         grad_output: Shaped as its result is.
     """
 
-    grad_input: Any
-    grad_output: Any
+    __slots__ = ()
 
 
 class LayerCall(NamedTuple):

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxpool._arguments.callables import check_callable
 from jaxpool._hosts.nnx import subclass
 from jaxpool._sites.hooks import Hook, call_with_hook, dry_run
-from jaxpool._stored import stored
+from jaxpool._stored import Stored, stored
 from jaxpool._tools.layers.gradients import (
     FOR_FUNCTIONS,
     Intercept,
@@ -30,9 +30,8 @@ Model = TypeVar("Model")
 _Wrapper = Callable[[Any, Callable[..., Any], Any, Any], Any]
 
 
-@stored
 @dataclasses.dataclass(frozen=True)
-class LayerHook:
+class LayerHook(metaclass=Stored):
     hook: Hook
 
     def __call__(self, layer: Any, call: Callable[..., Any], x: Any, rest: Any) -> Any:

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.callables import check_callable
+from jaxpool._stored import Stored
 from jaxpool._tools.ports.advice import advice_for, describe
 from jaxpool._tools.ports.differences import Result, first_differing
 from jaxpool._tools.ports.experiments import Experiment
@@ -35,7 +36,7 @@ _SLIGHT = 1e-3
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(metaclass=Stored):
     """What `compare_with_torch` found. It is true if the two agree, and prints as its `message`.
 
     Attributes:

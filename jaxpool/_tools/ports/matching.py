@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 
-from jaxpool._stored import stored
+from jaxpool._stored import Stored
 from jaxpool._tools.ports.pairing import Pairs
 from jaxpool._tools.ports.recording import Node
 
@@ -16,9 +16,8 @@ _NEAR_IDENTITIES = {"norm": ("norm", "mean", "var"), "dropout": ("drop", "where"
 _EPSILONS, _GROWTH = 16, 10
 
 
-@stored
 @dataclasses.dataclass(frozen=True)
-class FirstDifference:
+class FirstDifference(metaclass=Stored):
     """Where the values of a port part from torch's, and do not meet them again.
 
     Attributes:

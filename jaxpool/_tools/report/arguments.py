@@ -12,7 +12,7 @@ from jax import Array
 from jaxpool._arguments import checks
 from jaxpool._hosts import nnx
 from jaxpool._sites.zeros import has_gradient
-from jaxpool._stored import stored
+from jaxpool._stored import Stored
 from jaxpool._tools.report.origin import Origin
 
 Result = TypeVar("Result")
@@ -91,10 +91,9 @@ def differentiated_where_possible(
     return differentiate(indices), indices
 
 
-@stored
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class GradientChecks:
+class GradientChecks(metaclass=Stored):
     """What is known of the gradients in the arguments, which themselves are not kept."""
 
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxpool._sites.kinds import REDUCTIONS
+from jaxpool._sites.kinds import REDUCTIONS, declaration
 from jaxpool._sites.search import Site
-from jaxpool._stored import stored
+from jaxpool._stored import Stored
 from jaxpool._tools.report.arguments import GradientChecks
 from jaxpool._tools.report.dead import dead_units
 from jaxpool._tools.report.origin import Origin
@@ -19,9 +19,8 @@ from jaxpool._tools.report.visits import Visit
 _LARGEST_RATIO = 100_000
 
 
-@stored
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class Finding(metaclass=Stored):
     """One thing that is wrong with a gradient. It prints as its kind and its text.
 
     Attributes:
@@ -117,9 +116,9 @@ def _non_finite_values(visits: list[Visit]) -> Iterator[tuple[Visit, str]]:
     for earlier, visit in itertools.pairwise([None, *visits]):
         assert visit is not None
         # Padding and masks for a maximum are written as an infinity that cannot win.
-        kind, x = visit.site.kind, visit.input
-        if not _count(visit.output) and ("max" in kind or "min" in kind):
-            x = x[x != (-np.inf if "max" in kind else np.inf)]
+        picks, x = declaration(visit.site.kind).picks, visit.input
+        if picks and not _count(visit.output):
+            x = x[x != (-np.inf if picks == "max" else np.inf)]
         if count := _count(x):
             where = (
                 f"after {earlier}" if earlier else "in the data, the parameters or a first layer"

@@ -23,15 +23,14 @@ from jaxpool._hosts.control_flow import REBUILDERS
 from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._pools.marks import marking
 from jaxpool._sites.zeros import has_gradient
-from jaxpool._stored import stored
+from jaxpool._stored import Stored
 
 # What takes the place of a value that is mended. Roots, logarithms and inverse sines all take it.
 _HARMLESS = 0.5
 
 
-@stored
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class Origin(metaclass=Stored):
     source: str
     operation: str
     sentence: str

@@ -16,6 +16,7 @@ from jaxpool._sites.choosing import SelectSite, check_reach, nothing_chosen, obs
 from jaxpool._sites.kinds import Kinds, parse_kinds
 from jaxpool._sites.search import Found, Site, search
 from jaxpool._sites.zeros import has_gradient
+from jaxpool._stored import Stored
 from jaxpool._tools.report.arguments import (
     GradientChecks,
     differentiated_where_possible,
@@ -32,7 +33,7 @@ from jaxpool._tools.report.visits import Visit, visits_in_order
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class GradientReport:
+class GradientReport(metaclass=Stored):
     """What `gradient_report` returns. It is a pytree, and prints its summary and its findings.
 
     Attributes:
@@ -183,7 +184,7 @@ def _choose(
     everything: list[Found], select: SelectSite | None, kinds: frozenset[str]
 ) -> tuple[list[Found], tuple[tuple[Site, str], ...]]:
     """The sites that get a row, and those that are left out for want of a way to them."""
-    barred = ["while", "shard_map"]
+    barred = ["scan3", "while", "shard_map"]
     if select is None:
         obstacles = [(found, obstacle(found, barred)) for found in everything]
         unreached = tuple((found.site, holder) for found, holder in obstacles if holder)

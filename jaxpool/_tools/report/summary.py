@@ -15,7 +15,7 @@ from jax import Array
 from jaxpool._arguments import checks, dtypes
 from jaxpool._sites.kinds import ACTIVATIONS
 from jaxpool._sites.search import Site
-from jaxpool._stored import stored
+from jaxpool._stored import Stored
 from jaxpool._tools import tables
 
 _HEADINGS = ["#", "kind", "path", "source", "|grad in|", "|grad out|"]
@@ -24,10 +24,9 @@ _LOGGED = ["grad_input_norm", "grad_output_norm", "zero_share", "dead_share", "t
 _LOGGED += ["non_finite", "non_finite_values"]
 
 
-@stored
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Row:
+class Row(metaclass=Stored):
     """The values and gradients at one site of a `GradientReport`.
 
     The arrays have a leading axis for each `scan` around the site, and are 0 where it was in a
@@ -53,10 +52,9 @@ class Row:
     loops: tuple[tuple[int, bool], ...] = dataclasses.field(metadata={"static": True})
 
 
-@stored
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class SummaryRow:
+class SummaryRow(metaclass=Stored):
     """The scalars that sum up one site.
 
     Attributes:
@@ -83,10 +81,9 @@ class SummaryRow:
     non_finite_values: Array | None
 
 
-@stored
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class GradientSummary:
+class GradientSummary(metaclass=Stored):
     """What `GradientReport.summary` returns: a pytree of scalars that prints as a table.
 
     Attributes:

@@ -15,8 +15,8 @@ from jaxpool._windows.window import Window
 
 
 def can_count_ties(found: Found) -> bool:
-    is_extremum = "max_pool" in found.site.kind or "min_pool" in found.site.kind
-    return is_extremum and (_holds_an_operation(found.eqn) or foreign_window(found) is not None)
+    picks = found.declaration.picks is not None
+    return picks and (_holds_an_operation(found.eqn) or foreign_window(found) is not None)
 
 
 def _holds_an_operation(eqn: Any) -> bool:
@@ -30,7 +30,7 @@ def tie_share(found: Found, operands: list[Any]) -> Array:
     operands = lax.stop_gradient(operands)
     if arguments := foreign_window(found):
         window = Window.parse(found.site.input_shape, **arguments)
-        flags = window_ties(window, operands[0], None, largest=found.site.kind == "max_pool")
+        flags = window_ties(window, operands[0], None, largest=found.declaration.picks == "max")
     else:
         flags = _with_flags_for_extrema(0, found.eqn, operands)[0]
     return jnp.sum(flags, dtype=np.float32) / max(flags.size, 1)

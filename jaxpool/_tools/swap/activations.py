@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from jaxpool._arguments import dtypes
 from jaxpool._hosts import jaxprs, traces
 from jaxpool._hosts.jaxprs import Equation
-from jaxpool._rules.activations import Activation, keeping_bits
+from jaxpool._rules.activations import keeping_bits
 from jaxpool._sites.in_place import Run
 from jaxpool._sites.search import Found
 from jaxpool._tools.swap import origins
@@ -23,17 +22,14 @@ from jaxpool._tools.swap.origins import Origin
 # with a maximum, ties included. `leaky_relu` can round two inputs to one, and `hard_tanh` has a
 # slope of 1 at its kinks.
 _MOVABLE = ("relu", "relu6")
-# Not those that give indices, which would name another winner. Nor a segment maximum, whose
-# gradient is NaN for a bad id.
-MAX_POOLS = ("adaptive_max_pool", "fractional_max_pool", "global_max_pool", "max_pool")
 _DEFAULT_SLOPE = inspect.signature(jax.nn.leaky_relu).parameters["negative_slope"].default
 
 
 @dataclasses.dataclass
 class _Note:
     origin: Origin
-    # If the array is the output of an activation that can move: that, and a way to its input.
-    source: tuple[Activation, Callable[[], Any]] | None = None
+    # If the array is the output of an activation that can move: its kind, and a way to its input.
+    source: tuple[str, Callable[[], Any]] | None = None
 
 
 class Lightener:
@@ -45,11 +41,11 @@ class Lightener:
 
     def activate(self, found: Found, operands: list[Any], run: Run) -> list[Any]:
         """The results of an activation's site."""
-        x, activation = operands[found.operand], _activation_at(found, operands)
-        if activation is None or self._note_on(x).origin in (Origin.CONSTANT, Origin.KEPT):
+        kind, x, slopes = found.site.kind, operands[found.operand], _slopes_at(found, operands)
+        if slopes is None or self._note_on(x).origin in (Origin.CONSTANT, Origin.KEPT):
             return run(operands)
-        y = keeping_bits(activation, x)
-        source = (activation, lambda: x) if activation.kind in _MOVABLE else None
+        y = keeping_bits(kind, x, *slopes)
+        source = (kind, lambda: x) if kind in _MOVABLE else None
         self._remember(y, _Note(Origin.COSTLY, source))
         return [y]
 
@@ -57,8 +53,8 @@ class Lightener:
         """`pool(x)`; or, if `x` has just been activated, the activation of a pool of its input."""
         if (source := self._note_on(x).source) is None:
             return pool(x)
-        activation, its_input = source
-        return keeping_bits(activation, pool(its_input()))
+        kind, its_input = source
+        return keeping_bits(kind, pool(its_input()))
 
     def notice(self, eqn: Equation, operands: list[Any], results: list[Any]) -> None:
         """Take notes on the results of an operation that has run."""
@@ -80,8 +76,8 @@ class Lightener:
         source = None
         # Libraries transpose and reshape between an activation and a pool.
         if len(operands) == len(results) == 1 and notes[0].source and jaxprs.only_rearranges(eqn):
-            activation, its_input = notes[0].source
-            source = activation, lambda: jaxprs.bind(eqn, [its_input()])[0]
+            kind, its_input = notes[0].source
+            source = kind, lambda: jaxprs.bind(eqn, [its_input()])[0]
         for y, origin in zip(results, after.results, strict=False):
             if id(y) not in self._notes:
                 self._remember(y, _Note(origin, source))
@@ -107,18 +103,23 @@ def _is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer) and isinstance(value, jax.Array)
 
 
-def _activation_at(found: Found, operands: list[Any]) -> Activation | None:
-    """`None` if its slope is not one finite number, or its result could have another type."""
-    if found.input_type.weak_type or found.output_type().dtype != found.input_type.dtype:
+def _slopes_at(found: Found, operands: list[Any]) -> list[np.ndarray] | None:
+    """The slope of a `leaky_relu`, and none for the others; `None` if the site must stay as it is.
+
+    That is so if its slope is not one finite number, or its result could have another type.
+    """
+    x, y = found.input_type, found.output_type()
+    if x.weak_type or (y.shape, y.dtype) != (x.shape, x.dtype):
         return None
     # A `vmap` inside the model may have made it move the batch axis, as it does `hard_tanh`.
     if found.eqn and jaxprs.transposes(found.eqn):
         return None
     if found.site.kind != "leaky_relu":
-        return Activation(found.site.kind)
+        return []
     others = [each for place, each in enumerate(operands) if place != found.operand]
     (slope,) = others or [_DEFAULT_SLOPE]
     if isinstance(slope, jax.core.Tracer) or np.ndim(slope):
         return None
-    slope = float(np.asarray(slope, jax.typeof(slope).dtype))
-    return Activation("leaky_relu", slope) if math.isfinite(slope) else None
+    with np.errstate(over="ignore"):
+        slope = np.asarray(slope, jax.typeof(slope).dtype).astype(x.dtype)
+    return [slope] if np.isfinite(slope) else None

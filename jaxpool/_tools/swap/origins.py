@@ -37,7 +37,7 @@ class After(NamedTuple):
 
 
 _MATRIX_PRODUCTS = ("conv_general_dilated", "dot_general")
-_COSTLY = (*_MATRIX_PRODUCTS, "checkpoint", "cond", "scan", "shard_map", "while")
+_COSTLY = (*_MATRIX_PRODUCTS, "checkpoint", "cond", "scan", "scan3", "shard_map", "while")
 _BROADCASTING = ("add", "broadcast_in_dim", "sub")
 
 _after_body: weakref.WeakKeyDictionary[Program, dict[Any, After]] = weakref.WeakKeyDictionary()

@@ -21,8 +21,8 @@ from jaxpool._sites.in_place import Edit, Run, run_edited
 from jaxpool._sites.kinds import ACTIVATIONS, parse_kinds
 from jaxpool._sites.search import Found
 from jaxpool._sites.wrapping import wrapped
-from jaxpool._stored import stored
-from jaxpool._tools.swap.activations import MAX_POOLS, Lightener
+from jaxpool._stored import Stored
+from jaxpool._tools.swap.activations import Lightener
 from jaxpool._windows.window import Window
 
 
@@ -81,9 +81,8 @@ def foreign_window(found: Found) -> dict[str, Any] | None:
     return reduction.arguments
 
 
-@stored
 @dataclasses.dataclass(frozen=True)
-class Swapper:
+class Swapper(metaclass=Stored):
     """The wrapper that `swap_pools` puts on a model."""
 
     ties: Any
@@ -92,6 +91,10 @@ class Swapper:
     # The kinds among which sites are numbered for `select`. A pickle keeps them.
     kinds: frozenset[str]
     activations: bool
+
+    @property
+    def changes_gradients(self) -> bool:
+        return self.ties != "first"
 
     @replaceable
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -107,6 +110,11 @@ class Swapper:
             "fn has no pool to swap. Its pools may be inside a custom_vjp or custom_jvp, or be "
             "written without lax.reduce_window. To run it as it is, pass allow_empty=True."
         )
+
+
+def _lets_a_relu_move(found: Found) -> bool:
+    _, indices = found.split(found.result_types)
+    return found.declaration.relu_may_move and not indices
 
 
 class _Swap(Edit):
@@ -126,7 +134,7 @@ class _Swap(Edit):
             return False
         self.has_selected = True
         if (window := foreign_window(found)) is None:
-            return may_lighten and found.site.is_jaxpool and kind in MAX_POOLS
+            return may_lighten and found.site.is_jaxpool and _lets_a_relu_move(found)
         check_reach("select", found)
         self._windows[found.site.index] = window
         return True
@@ -139,7 +147,7 @@ class _Swap(Edit):
             return run([*operands[:-1], x])[0] if found.site.is_jaxpool else self._ours(found, x)
 
         x = operands[found.operand]
-        return [self.lightener.max_pool(pool, x) if found.site.kind in MAX_POOLS else pool(x)]
+        return [self.lightener.max_pool(pool, x) if _lets_a_relu_move(found) else pool(x)]
 
     def notice(self, eqn: Equation, operands: list[Any], results: list[Any]) -> None:
         if self._activations:
@@ -147,10 +155,10 @@ class _Swap(Edit):
 
     def _ours(self, found: Found, x: Any) -> Any:
         """jaxpool's pool in place of another library's."""
-        pools: dict[str, Callable[..., Any]] = {
-            "max_pool": functools.partial(max_pool, ties=self._ties),
-            "min_pool": functools.partial(min_pool, ties=self._ties),
-            "sum_pool": functools.partial(avg_pool, divisor_override=1),
+        pools: dict[str | None, Callable[..., Any]] = {
+            "max": functools.partial(max_pool, ties=self._ties),
+            "min": functools.partial(min_pool, ties=self._ties),
+            None: functools.partial(avg_pool, divisor_override=1),
         }
-        pool = functools.partial(pools[found.site.kind], **self._windows[found.site.index])
+        pool = functools.partial(pools[found.declaration.picks], **self._windows[found.site.index])
         return dtypes.weak_like(marked(found.site.kind, pool, x), found.output_type())

@@ -291,6 +291,9 @@ BEFORE = {
     "dropout": (lambda x: linen.Dropout(0.5, deterministic=False)(_conv(x), rng=KEY), True),
     "a concatenation": (lambda x: jnp.concatenate([_conv(x), _norm(x)], -1), True),
     "a jitted einsum": (lambda x: jnp.einsum("...c,...d->...cd", x, x) @ x[0, 0], True),
+    "a scan": (lambda x: jax.lax.map(jnp.sin, _norm(x)), True),
+    "a cond": (lambda x: jax.lax.cond(x.max() > 0, jnp.sin, jnp.cos, _norm(x)), True),
+    "a checkpoint": (lambda x: jax.checkpoint(jnp.sin)(_norm(x)), True),
     "a batch normalisation": (lambda x: _norm(_conv(x)), False),
     "a group normalisation": (lambda x: linen.GroupNorm(2)(_conv(x)), False),
     "a jitted normalisation": (lambda x: jax.jit(jax.nn.standardize)(_conv(x)), False),
@@ -337,6 +340,30 @@ def test_other_activations_are_left_alone(name):
     fn, x = LEFT_ALONE[name], jnp.asarray(normal((2, 8)))
     assert not packed_shapes(swapped(fn), x)
     assert_same(backward(swapped(fn), x), backward(fn, x))
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_weakly_typed_input_stays_weak(name):
+    def model(x):
+        return ACTIVATIONS[name](x) * jnp.ones((), "bfloat16")
+
+    x = jnp.full(8, 0.5)
+    assert jax.typeof(x).weak_type and not packed_shapes(swapped(model), x)
+    assert_same(backward(swapped(model), x), backward(model, x))
+
+
+def test_a_new_slope_compiles_nothing(caplog):
+    def gradient(slope):
+        return backward(swapped(lambda x: jax.nn.leaky_relu(x, slope)), x)[1][0]
+
+    x = jnp.full(11, -1.0, "float32")
+    with jax.log_compiles():
+        gradient(0.25)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        got = gradient(0.5)
+    assert "Compiling" not in caplog.text
+    assert_equal(got, weights(x.shape) / 2)
 
 
 def test_inference_is_jaxs_own_program():
@@ -433,6 +460,20 @@ def test_sharding_gains_no_collective(how, axis, shape):
     assert grad.sharding.is_equivalent_to(sharding, 4)
     assert_equal(y, np.maximum(x, 0))
     assert_equal(grad, np.where(x > 0, x + 3, 0))
+
+
+@pytest.mark.parametrize(
+    "shape", [(8, 28, 28, 6), (4, 6, 6, 6), (4, 1, 2, 4), (8, 7, 9, 3), (4, 2)]
+)
+@pytest.mark.parametrize("name", quick_first(["relu", "leaky at 0.25"]))
+def test_bytes_that_span_several_axes_lie_on_the_default_mesh(name, shape):
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))):
+        x, fn = jax.device_put(hard(shape), PartitionSpec("d")), ACTIVATIONS[name]
+        got, wanted = (
+            jax.jit(jax.grad(lambda x, f=f: (f(x) + jax.vmap(f)(x)).sum()))(x)
+            for f in (swapped(fn), fn)
+        )
+    assert_same(got, wanted)
 
 
 @slow
