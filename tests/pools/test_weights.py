@@ -130,11 +130,16 @@ def test_the_scale_of_the_weights_does_not_matter(scale):
         ([1e-30, 5e-30], [3e-20, 1e-20], 2e-30),
         ([1e3, 5e3], [3e38, 1e38], 2e3),
         ([3e38, 1e38], [0.5, 0.5], 2e38),
+        ([3e38, 1e38], [1, 1], 2e38),
+        ([3e38, 1e38], [3e38, 3e38], 2e38),
+        ([2e-38, 4e-38], [1e-3, 1e-3], 3e-38),
     ],
 )
 def test_a_weighted_mean_survives_products_that_are_out_of_range(backend, x, w, wanted):
     value, grad = jax.value_and_grad(lambda x: global_avg_pool(x, 0, weights=f32(w)))(f32(x))
     assert_close([value, global_stats_pool(f32(x), 0, weights=f32(w))[0]], wanted, atol=0)
+    two_channels = global_avg_pool(f32([x, x]), 1, weights=f32([w]))
+    assert_close(two_channels, [wanted] * 2, atol=0)
     assert_close(grad, np.divide(w, sum(w)))
 
 
@@ -180,6 +185,18 @@ def test_an_extreme_example_changes_no_digit_of_the_others(weighted):
     for got, wanted in zip(extreme, usual, strict=True):
         assert_equal(got[:2], wanted[:2])
         assert_close(got / scales.reshape(-1, *[1] * (got.ndim - 1)), wanted, atol=1e-7)
+
+
+@slow
+@pytest.mark.parametrize("size", [1e-35, 1e-5, 1, 1e30])
+def test_weights_of_every_magnitude_give_the_same_results(backend, size):
+    x, w = size * (3 + normal((1, 101))), np.exp(normal((1, 101), 1) / 4)
+    weights = w * 2 ** np.arange(-124, 127, dtype=np.float32)[:, None]
+    rows = np.broadcast_to(x, weights.shape)
+    mean, std = (each.item() for each in reference.global_stats_pool(x, 1, weights=w))
+    assert_close(global_avg_pool(rows, 1, weights=weights), mean, atol=0)
+    for got, wanted in zip(global_stats_pool(rows, 1, weights=weights), (mean, std), strict=True):
+        assert_close(got, wanted, atol=0)
 
 
 def test_a_tiny_mean_survives_small_weights_beside_an_eps():

@@ -16,12 +16,7 @@ from tiers import slow
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 SHAPE = (2, 7, 7, 3)
-QUICK = {
-    ("global_stats_pool", ("x",)),
-    ("global_avg_pool", ("mask",)),
-    ("max_unpool", ("y",)),
-    ("segment_avg_pool", ("segment_ids",)),
-}
+QUICK = {("global_avg_pool", ("x",)), ("max_unpool", ("y",))}
 
 
 def subsets(names):
@@ -146,25 +141,21 @@ def by_shard_map(fn, own, shared):
     return jax.shard_map(on_one_device, **specs)(own, shared)
 
 
-# Each calls `fn(own, shared)` on every example in `own`, and says whether they lie on a mesh.
-MAPS = {
-    "vmap": (lambda fn, own, shared: jax.vmap(fn, (0, None))(own, shared), False),
-    "vmap over devices": (lambda fn, own, shared: jax.vmap(fn, (0, None))(own, shared), True),
-    "scan": (by_scan, False),
-    "shard_map": (by_shard_map, True),
-}
+def by_vmap(fn, own, shared):
+    return jax.vmap(fn, (0, None))(own, shared)
 
 
 @each_subset
-@pytest.mark.parametrize("how", MAPS)
-def test_a_shared_argument_collects_the_gradient_of_every_example(function, subset, how):
-    (mapped, is_on_a_mesh), (arrays, (results, grads)) = MAPS[how], two_examples(function, subset)
+@pytest.mark.parametrize("mapped", [by_vmap, by_scan, by_shard_map])
+def test_a_shared_argument_collects_the_gradient_of_every_example(function, subset, mapped):
+    """`mapped` calls `fn(own, shared)` on every example. But for a scan's, each has its device."""
+    arrays, (results, grads) = two_examples(function, subset)
 
     def pool(**arrays):
         return mapped(lambda a, b: FIRST_ROWS[function](**a, **b), *parted(arrays, subset))
 
     step = jax.jit(lambda arrays: results_and_gradients(pool, arrays, extra_axes=1))
-    got = on_a_mesh(step, arrays, subset) if is_on_a_mesh else step(arrays)
+    got = step(arrays) if mapped is by_scan else on_a_mesh(step, arrays, subset)
     assert_right(got, (results, {k: g if k in subset else g.sum(0) for k, g in grads.items()}))
 
 

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_equal, weights
-from table import TABLE, Row
-from tiers import quick_only
+from table import FIRST_ROWS, TABLE, Row
+from tiers import quick_only, slow
 
 from jaxpool import as_plain_jax
+from jaxpool._backends.gpu import GPU
+from jaxpool._primitive import operation
 
 _OVERLAPPING = {"window_shape": (3, 3), "strides": 1, "padding": 1}
 _LONG = {"window_shape": 19, "strides": 5, "padding": 9, "axes": -2}
@@ -35,7 +37,7 @@ ROWS = {name: row for name, row in TABLE.items() if name != "custom"} | {
     "deviation weighted": Row("global_stats_pool", "weights", eps=0, axes=-2),
 }
 FLOAT32 = np.finfo(np.float32)
-QUICK = ["deviation of rows", "gem 2", "lp"]
+_SCALED = ["deviation of rows", "deviation weighted", "global avg weighted", "gem 2", "gem traced"]
 
 
 def planes(size, noise, dtype):
@@ -124,36 +126,50 @@ def check(name, dtype, wrap=lambda pool: pool):
         return values, indices, *pullback(cotangents)
 
     forward = jax.jit(wrap(lambda arrays: row(**arrays)[0]))
-    problems = []
     for arrays, cotangents, values, indices, grad in cases(name, dtype):
-        x = arrays[row.input]
-        what = f"input {np.abs(x).max():.0e}, cotangent {np.max(cotangents):.0e}"
+        x, largest_cotangent = arrays[row.input], np.float64(np.max(cotangents))
+        what = f"for input of {np.abs(x).max():.0e} and a cotangent of {largest_cotangent:.0e}"
         got_values, got_indices, got_grad = step(arrays, cotangents)
         assert_equal(got_indices, indices)
-        try:
-            # Terms of this size may cancel. A logarithm near 0 is the difference of two near 1.
-            atol = 2e-6 * (per_channel(np.ptp, x) + ("sharpness" in row.parameters))
-            # As in `jnp.mean`, the sum of a plain average must fit the float that it is taken in.
-            is_a_sum = "avg" in row.function and "weights" not in arrays
-            may_overflow = is_a_sum & (per_channel(np.sum, abs(x)) > FLOAT32.max)
-            for got, wanted in zip([*got_values, *forward(arrays)], values * 2, strict=True):
-                assert_accurate(got, wanted, atol, dtype, f"The value, for {what}", may_overflow)
-            # A slope that is subnormal is 0.
-            atol = 2e-6 * per_channel(np.max, abs(grad)) + FLOAT32.tiny * np.float64(
-                np.max(cotangents)
-            )
-            assert_accurate(got_grad, grad, atol, dtype, f"The gradient, for {what}")
-        except AssertionError as e:
-            problems.append(str(e).split("\n")[0])
-    assert not problems, "\n" + "\n".join(problems)
+
+        # Terms of this size may cancel. A logarithm near 0 is the difference of two near 1.
+        atol = 2e-6 * (per_channel(np.ptp, x) + ("sharpness" in row.parameters))
+        # As in `jnp.mean`, the sum of a plain average must fit the float that it is taken in.
+        is_a_sum = "avg" in row.function and "weights" not in arrays
+        may_overflow = is_a_sum & (per_channel(np.sum, abs(x)) > FLOAT32.max)
+        for got, wanted in zip([*got_values, *forward(arrays)], values * 2, strict=True):
+            assert_accurate(got, wanted, atol, dtype, f"The value {what}", may_overflow)
+
+        # A slope that is subnormal is 0.
+        atol = 2e-6 * per_channel(np.max, abs(grad)) + FLOAT32.tiny * largest_cotangent
+        assert_accurate(got_grad, grad, atol, dtype, f"The gradient {what}")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("name", quick_only(ROWS, QUICK))
-def test_values_and_gradients_are_accurate_across_the_range(name, dtype):
+@pytest.mark.parametrize("name", quick_only(ROWS, ["deviation of rows", "gem 2"]))
+@pytest.mark.parametrize("is_plain", [False, True], ids=["usual", "plain"])
+def test_values_and_gradients_are_accurate_across_the_range(name, is_plain):
+    check(name, "float32", *[as_plain_jax] * is_plain)
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "name", [n for n, row in ROWS.items() if n in _SCALED or row in FIRST_ROWS.values()]
+)
+def test_half_floats_are_rounded_once_across_their_range(name, dtype):
     check(name, dtype)
 
 
-@pytest.mark.parametrize("name", quick_only(ROWS, QUICK))
-def test_plain_values_and_gradients_are_accurate_across_the_range(name):
-    check(name, "float32", as_plain_jax)
+@slow
+@pytest.mark.parametrize("name", _SCALED)
+def test_the_loops_for_a_gpu_are_accurate_across_the_range(name, backend_for_gpus):
+    check(name, "float32")
+
+
+@pytest.fixture
+def backend_for_gpus(monkeypatch):
+    """It always takes a scale, where one CPU first tries without."""
+    monkeypatch.setattr(operation, "backend_for", lambda platform, devices: GPU)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

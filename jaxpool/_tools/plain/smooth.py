@@ -17,6 +17,7 @@ from jaxpool._primitive.tangent_rule import with_tangent_rule
 from jaxpool._rules import moments, norm
 from jaxpool._rules.formulas import Power, SmallPower
 from jaxpool._rules.mean import masked, window_sum
+from jaxpool._rules.moment_sums import Average, Moments
 from jaxpool._windows.window import Window
 
 
@@ -83,24 +84,24 @@ def _norm(static: Any, x: Array, p: Array, mask: Array | None) -> Array:
 
 
 def window_moments(
-    window: Window, x: Array, weights: Array | None, factor: Array | None, eps: float | None
-) -> moments.Moments:
-    def rule(moves: Any, operands: Any, found: moments.Moments) -> moments.Moments:
+    window: Window, x: Array, weights: Array | None, shrunken: Array | None, eps: float | None
+) -> Moments:
+    def rule(moves: Any, operands: Any, found: Moments) -> Moments:
         moved = moments.moments_tangent(window, moves, operands, found, eps)
         return jax.tree.map(jnp.zeros_like, found)._replace(**moved)
 
-    operands = through_a_select(x), weights, factor
+    operands = through_a_select(x), weights, shrunken
     return with_tangent_rule(_moments(window, eps, *operands), rule, *operands)
 
 
 def _moments(
-    window: Window, eps: float | None, x: Array, weights: Array | None, factor: Array | None
-) -> moments.Moments:
+    window: Window, eps: float | None, x: Array, weights: Array | None, shrunken: Array | None
+) -> Moments:
     """The usual values, with the derivatives of formulas that are in the units of the result."""
-    found = usual(moments.window_moments)(window, *lax.stop_gradient((x, weights)), factor, eps)
+    found = usual(moments.window_moments)(window, *lax.stop_gradient((x, weights)), shrunken, eps)
     if weights is not None and found.weight_scale is not None:
         weights = through_a_select(weights * found.weight_scale)
-    average = moments.Average(window, weights)
+    average = Average(window, weights)
     mean, std = found.mean, found.std
     # Scaled by 1/4, so that the distances cannot overflow.
     quarter = x * 0.25 - masked(mean, jnp.isfinite(mean)) * 0.25
