@@ -37,6 +37,7 @@ def training_steps(bench: Bench) -> Iterator[Row]:
     """A whole training step with Flax's pools, as it is and under `swap_pools`"""
     for name, model, shape in [
         ("VGG", zoo.VGG(((32, 2), (64, 2), (128, 2))), (16, 64, 64, 3)),
+        ("VGG, uneven widths", zoo.VGG(((20, 2), (50, 2), (100, 2))), (16, 64, 64, 3)),
         ("IMPALA", zoo.Impala(), (64, 64, 64, 3)),
         ("U-Net", zoo.UNet((16, 32, 64)), (4, 64, 64, 3)),
         ("ResNet-18", zoo.ResNet18(), (8, 224, 224, 3)),

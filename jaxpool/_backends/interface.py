@@ -176,6 +176,9 @@ class Backend:
     branches_on_data: bool = False
     # The identity, applied to a sum that the compiler must not fuse with the arithmetic after it.
     after_sum: Callable[[Array], Array] = lambda total: total
+    # The identity, for a sum of slices. A convolution's gradient may read a transposed copy of it,
+    # and fused into that copy, the slices would be read an element at a time.
+    for_a_convolution: Callable[[Array], Array] = lambda y: y
     power_short_cut: type[PowerShortCut] | None = None
     # How an activation keeps its bit per element.
     flags: type[FlagLoops] = FlagLoops

@@ -98,7 +98,9 @@ def _mean_for_training(
         return loops.add_up(x) if pass_.is_into_output else loops.reduce(x, SUM)
 
     total = plan.forward(masked(dtypes.widened(x), mask), step)[plan.output]
-    return [_divided(window, total, mask, **divisor).astype(x.dtype)]
+    y = _divided(window, total, mask, **divisor)
+    is_whole = all(slide.is_global for slide in window.slides)
+    return [(y if is_whole else backend.for_a_convolution(y)).astype(x.dtype)]
 
 
 @LinearOperation.backward

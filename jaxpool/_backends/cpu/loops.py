@@ -34,6 +34,7 @@ from jaxpool._backends.cpu.fusion import (
     in_own_loop,
     out_of_library_kernel,
 )
+from jaxpool._backends.cpu.results import stored
 from jaxpool._backends.cpu.unscaled import UnscaledPowers
 from jaxpool._backends.cpu.winners import WinnerLoops
 from jaxpool._backends.interface import SUM, Backend, Loops, Monoid, Term, Weighing, extreme
@@ -310,6 +311,7 @@ CPU = _CpuBackend(
     flattens=True,
     branches_on_data=True,
     after_sum=out_of_library_kernel,
+    for_a_convolution=stored,
     power_short_cut=UnscaledPowers,
     flags=CpuFlagLoops,
 )
@@ -319,6 +321,7 @@ EXPORTED_CPU = dataclasses.replace(
     scatter_keeps_nan=False,
     flattens=False,
     branches_on_data=False,
+    for_a_convolution=PORTABLE.for_a_convolution,
     power_short_cut=None,
 )
 SHARDED_CPU = dataclasses.replace(
