@@ -46,13 +46,24 @@ def verified_name(eqn: Equation) -> str | None:
     if not (0 < len(types) <= most and all(map(_holds_numbers, types))):
         return None
 
-    # With no mesh and an even length, the types suit any function in any context.
-    like = [jax.ShapeDtypeStruct((2,), t.dtype, weak_type=t.weak_type) for t in types]
-    with dtypes.allowing_types(types), jax.disable_jit(False):
-        (own,) = jax.make_jaxpr(function)(*like).eqns
     places, dtype = [order.index(place) for place in range(len(order))], types[0].dtype
-    is_same = _outline(eqn, places, dtype) == _outline(own, range(len(order)), dtype)
-    return name if is_same and _rule_of(eqn) == _rule_of(own) != [None] else None
+    outline, rule = _outline(eqn, places, dtype), _rule_of(eqn)
+    # A part of a model may have been traced under the other setting.
+    for has_x64 in (jax.enable_x64.value, not jax.enable_x64.value):
+        with jax.enable_x64(has_x64):
+            own = _equation_of(function, types)
+        if outline == _outline(own, range(len(order)), dtype):
+            return name if rule == _rule_of(own) != [None] else None
+    return None
+
+
+def _equation_of(function: Any, types: list[Any]) -> Equation:
+    """With no mesh and an even length, which suit any function in any context."""
+    # JAX takes short cuts with empty arrays.
+    shape = (0,) if 0 in types[0].shape else (2,)
+    like = [jax.ShapeDtypeStruct(shape, t.dtype, weak_type=t.weak_type) for t in types]
+    with dtypes.allowing_types(types), jax.disable_jit(False):
+        return jax.make_jaxpr(function)(*like).eqns[-1]
 
 
 def verified_name_of_rule(pending: Pending, operands: Sequence[Any]) -> str | None:

@@ -35,7 +35,7 @@ class Row(metaclass=Stored):
     Attributes:
         site: Which pool or activation this is.
         input: Of shape `site.input_shape`.
-        output: Of shape `site.output_shape`. For `global_stats_pool`, a pair of those.
+        output: Of shape `site.output_shape`; a pair of those for a pool with two values.
         grad_input: The gradient of the loss in `input`, and shaped as that is.
         grad_output: Likewise, in `output`.
     """

@@ -11,7 +11,7 @@ import pytest
 from flax import linen
 from helpers import assert_close, assert_equal, tied, value_and_gradient
 from jax import lax
-from tiers import quick_first, slow
+from tiers import quick_first, quick_only, slow
 from tools.swap.spellings import GENUINE, HALF_SLOPES, NAMESAKES, named_as
 
 import jaxpool
@@ -51,7 +51,8 @@ def kinds_in(fn):
 def spelled(spellings):
     """The ReLU has a custom rule, and the leaky one a parameter. The rest are like one of them."""
     cases = [(name, how) for name in KEEPING_A_BIT[:2] for how in spellings]
-    return pytest.mark.parametrize(("name", "how"), quick_first(cases, len(spellings)))
+    quick = [("relu", how) for how in ("jit", "scaled", "custom_vjp", "defjvps", "derivative")]
+    return pytest.mark.parametrize(("name", "how"), quick_only(cases, quick))
 
 
 @spelled(GENUINE)
@@ -83,6 +84,13 @@ def test_every_named_activation_is_told_from_a_namesake(name):
         for spelling in (fn, jax.vmap(fn, 2, 1), jax.jit(named_as(jax.nn.silu)(lambda x: fn(x)))):
             assert [site.kind for site in jaxpool.find_sites(spelling, X.astype(dtype))] == [name]
     assert not jaxpool.find_sites(jax.jit(named_as(fn)(lambda x: jnp.sin(x))), X)
+
+    def with_other_defaults(x):
+        with jax.enable_x64(not jax.enable_x64.value):
+            return fn(x)
+
+    for spelling, x in [(fn, X[:0]), (with_other_defaults, X)]:
+        assert [site.kind for site in jaxpool.find_sites(spelling, x)] == [name]
 
 
 def test_a_rule_that_is_put_on_jaxs_own_relu_is_kept(monkeypatch):
@@ -198,7 +206,7 @@ def random_program(rng, depth=2):
     return chained(*(step() for _ in range(2 + depth)))
 
 
-@pytest.mark.parametrize("seed", quick_first(range(PROGRAMS), 3))
+@pytest.mark.parametrize("seed", quick_first(range(PROGRAMS), 2))
 def test_a_random_program_gives_the_same_values_and_gradients(seed):
     run = jax.jit if seed % 5 else lambda step: step
     assert_unchanged(random_program(np.random.default_rng(seed)), run)
@@ -228,7 +236,7 @@ def test_the_upgrade_flags_are_found():
 
 
 @pytest.mark.parametrize(
-    "flag", [pytest.param(f, marks=() if f.endswith("3") else slow) for f in UPGRADE_FLAGS]
+    "flag", [pytest.param(f, marks=() if f == "jax_custom_jvp3" else slow) for f in UPGRADE_FLAGS]
 )
 def test_the_swap_holds_under_each_of_jaxs_upgrade_flags(flag):
     with flipped(flag):
