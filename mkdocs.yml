@@ -19,6 +19,7 @@ nav:
   - API reference:
       - api/index.md
       - api/sliding.md
+      - api/groups.md
       - api/resizing.md
       - api/gradients.md
       - api/models.md

@@ -19,16 +19,31 @@ from jaxpool._pools.extrema import max_pool, max_pool_with_indices, min_pool
 from jaxpool._pools.fractional import fractional_max_pool
 from jaxpool._pools.global_ import (
     global_avg_pool,
+    global_first_pool,
     global_gem_pool,
+    global_last_pool,
+    global_logsumexp_pool,
     global_max_pool,
+    global_median_pool,
+    global_min_pool,
     global_stats_pool,
+    global_sum_pool,
 )
 from jaxpool._pools.masks import pool_mask
 from jaxpool._pools.median import median_pool
 from jaxpool._pools.segments import (
     segment_avg_pool,
+    segment_first_pool,
+    segment_gem_pool,
+    segment_last_pool,
+    segment_logsumexp_pool,
     segment_max_pool,
     segment_max_pool_with_indices,
+    segment_median_pool,
+    segment_min_pool,
+    segment_softmax,
+    segment_stats_pool,
+    segment_sum_pool,
 )
 from jaxpool._pools.smooth import gem_pool, logsumexp_pool, lp_pool
 from jaxpool._pools.unpool import max_unpool
@@ -62,9 +77,15 @@ __all__ = [
     "fractional_max_pool",
     "gem_pool",
     "global_avg_pool",
+    "global_first_pool",
     "global_gem_pool",
+    "global_last_pool",
+    "global_logsumexp_pool",
     "global_max_pool",
+    "global_median_pool",
+    "global_min_pool",
     "global_stats_pool",
+    "global_sum_pool",
     "gradient_report",
     "logsumexp_pool",
     "lp_pool",
@@ -79,8 +100,17 @@ __all__ = [
     "rewrite_gradients",
     "saved_for_backward",
     "segment_avg_pool",
+    "segment_first_pool",
+    "segment_gem_pool",
+    "segment_last_pool",
+    "segment_logsumexp_pool",
     "segment_max_pool",
     "segment_max_pool_with_indices",
+    "segment_median_pool",
+    "segment_min_pool",
+    "segment_softmax",
+    "segment_stats_pool",
+    "segment_sum_pool",
     "swap_pools",
 ]
 

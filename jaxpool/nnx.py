@@ -1,8 +1,8 @@
 """Every pool as a Flax NNX layer, and gradient tools for whole NNX models.
 
-A layer is built with its function's own arguments, but for arrays such as `x`, `mask`, `weights`
-and `segment_ids`, which go to the call. With `learn_p=True`, the Lp and GeM layers store the
-exponent itself, in float32, as a parameter named `p`.
+A layer is built with its function's own arguments, but for arrays such as `x`, `mask`, `weights`,
+`scores` and `segment_ids`, which go to the call. With `learn_p=True`, the Lp and GeM layers store
+the exponent itself, in float32, as a parameter named `p`.
 """
 
 from collections.abc import Callable
@@ -46,9 +46,15 @@ __all__ = [
     "FractionalMaxPool",
     "GeMPool",
     "GlobalAvgPool",
+    "GlobalFirstPool",
     "GlobalGeMPool",
+    "GlobalLastPool",
+    "GlobalLogSumExpPool",
     "GlobalMaxPool",
+    "GlobalMedianPool",
+    "GlobalMinPool",
     "GlobalStatsPool",
+    "GlobalSumPool",
     "LogSumExpPool",
     "LpPool",
     "MaxPool",
@@ -58,8 +64,16 @@ __all__ = [
     "MinPool",
     "Pool",
     "SegmentAvgPool",
+    "SegmentFirstPool",
+    "SegmentGeMPool",
+    "SegmentLastPool",
+    "SegmentLogSumExpPool",
     "SegmentMaxPool",
     "SegmentMaxPoolWithIndices",
+    "SegmentMedianPool",
+    "SegmentMinPool",
+    "SegmentStatsPool",
+    "SegmentSumPool",
     "layer_gradients",
     "with_backward_hook",
 ]
@@ -113,10 +127,15 @@ class _Global(_Layer, Generic[_Result]):
 
 class _WeightedGlobal(_Global[_Result]):
     def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
     ) -> _Result:
         """Returns the shape of `x` without the pooled axes, unless `keepdims` keeps them."""
-        return apply(self, x=x, mask=mask, weights=weights)
+        return apply(self, x=x, mask=mask, weights=weights, scores=scores)
 
 
 @dataclass(eq=False, repr=False)
@@ -130,6 +149,20 @@ class _Segments(_Layer, Generic[_Result]):
     ) -> _Result:
         """Returns the shape of `x`, with `num_segments` along `axis`."""
         return apply(self, x=x, segment_ids=segment_ids, mask=mask)
+
+
+class _WeightedSegments(_Segments[_Result]):
+    def __call__(
+        self,
+        x: ArrayLike,
+        segment_ids: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
+    ) -> _Result:
+        """Returns the shape of `x`, with `num_segments` along `axis`."""
+        return apply(self, x=x, segment_ids=segment_ids, mask=mask, weights=weights, scores=scores)
 
 
 class _MayLearnP(_Layer):
@@ -416,6 +449,7 @@ class GlobalStatsPool(_WeightedGlobal[_Pair], function=global_.global_stats_pool
 
     _: KW_ONLY
     eps: float = 1e-5
+    correction: float = 0
 
 
 @dataclass(eq=False, repr=False)
@@ -446,6 +480,81 @@ class GlobalGeMPool(_MayLearnP, _Global[Array], function=global_.global_gem_pool
     p: Any = 3.0
     eps: float = 1e-6
     learn_p: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class GlobalSumPool(_Global[Array], function=global_.global_sum_pool):
+    """[`global_sum_pool`][jaxpool.global_sum_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.GlobalSumPool((1, 2))
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
+
+
+@dataclass(eq=False, repr=False)
+class GlobalMinPool(_Global[Array], function=global_.global_min_pool):
+    """[`global_min_pool`][jaxpool.global_min_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.GlobalMinPool((1, 2))
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
+
+    _: KW_ONLY
+    ties: Ties = "split"
+
+
+@dataclass(eq=False, repr=False)
+class GlobalLogSumExpPool(_Global[Array], function=global_.global_logsumexp_pool):
+    """[`global_logsumexp_pool`][jaxpool.global_logsumexp_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.GlobalLogSumExpPool((1, 2))
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
+
+    _: KW_ONLY
+    sharpness: Any = 1.0
+
+
+@dataclass(eq=False, repr=False)
+class GlobalMedianPool(_Global[Array], function=global_.global_median_pool):
+    """[`global_median_pool`][jaxpool.global_median_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.GlobalMedianPool((1, 2))
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
+
+    _: KW_ONLY
+    ties: Ties = "split"
+
+
+@dataclass(eq=False, repr=False)
+class GlobalFirstPool(_Global[Array], function=global_.global_first_pool):
+    """[`global_first_pool`][jaxpool.global_first_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.GlobalFirstPool((1, 2))
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
+
+
+@dataclass(eq=False, repr=False)
+class GlobalLastPool(_Global[Array], function=global_.global_last_pool):
+    """[`global_last_pool`][jaxpool.global_last_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.GlobalLastPool((1, 2))
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 3)
+    """
 
 
 @dataclass(eq=False, repr=False)
@@ -480,11 +589,120 @@ class SegmentMaxPoolWithIndices(_Segments[_Pair], function=segments.segment_max_
 
 
 @dataclass(eq=False, repr=False)
-class SegmentAvgPool(_Segments[Array], function=segments.segment_avg_pool):
+class SegmentAvgPool(_WeightedSegments[Array], function=segments.segment_avg_pool):
     """[`segment_avg_pool`][jaxpool.segment_avg_pool] as a layer.
 
     Examples:
         >>> layer = jaxpool.nnx.SegmentAvgPool(2, axis=1)
+        >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+
+@dataclass(eq=False, repr=False)
+class SegmentSumPool(_Segments[Array], function=segments.segment_sum_pool):
+    """[`segment_sum_pool`][jaxpool.segment_sum_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SegmentSumPool(2, axis=1)
+        >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+
+@dataclass(eq=False, repr=False)
+class SegmentMinPool(_Segments[Array], function=segments.segment_min_pool):
+    """[`segment_min_pool`][jaxpool.segment_min_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SegmentMinPool(2, axis=1)
+        >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+    _: KW_ONLY
+    ties: Ties = "split"
+
+
+@dataclass(eq=False, repr=False)
+class SegmentStatsPool(_WeightedSegments[_Pair], function=segments.segment_stats_pool):
+    """[`segment_stats_pool`][jaxpool.segment_stats_pool] as a layer.
+
+    A call gives `(mean, std)`.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SegmentStatsPool(2, axis=1)
+        >>> mean, std = layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1]))
+        >>> mean.shape, std.shape
+        ((1, 2, 3), (1, 2, 3))
+    """
+
+    _: KW_ONLY
+    eps: float = 1e-5
+    correction: float = 0
+
+
+@dataclass(eq=False, repr=False)
+class SegmentLogSumExpPool(_Segments[Array], function=segments.segment_logsumexp_pool):
+    """[`segment_logsumexp_pool`][jaxpool.segment_logsumexp_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SegmentLogSumExpPool(2, axis=1)
+        >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+    _: KW_ONLY
+    sharpness: Any = 1.0
+
+
+@dataclass(eq=False, repr=False)
+class SegmentGeMPool(_MayLearnP, _Segments[Array], function=segments.segment_gem_pool):
+    """[`segment_gem_pool`][jaxpool.segment_gem_pool] as a layer, with an optional `learn_p`.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SegmentGeMPool(2, axis=1)
+        >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+    _: KW_ONLY
+    p: Any = 3.0
+    eps: float = 1e-6
+    learn_p: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class SegmentMedianPool(_Segments[Array], function=segments.segment_median_pool):
+    """[`segment_median_pool`][jaxpool.segment_median_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SegmentMedianPool(2, axis=1)
+        >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+    _: KW_ONLY
+    ties: Ties = "split"
+
+
+@dataclass(eq=False, repr=False)
+class SegmentFirstPool(_Segments[Array], function=segments.segment_first_pool):
+    """[`segment_first_pool`][jaxpool.segment_first_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SegmentFirstPool(2, axis=1)
+        >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
+        (1, 2, 3)
+    """
+
+
+@dataclass(eq=False, repr=False)
+class SegmentLastPool(_Segments[Array], function=segments.segment_last_pool):
+    """[`segment_last_pool`][jaxpool.segment_last_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SegmentLastPool(2, axis=1)
         >>> layer(jnp.ones((1, 4, 3)), jnp.array([0, 0, 1, -1])).shape
         (1, 2, 3)
     """

@@ -12,9 +12,9 @@ import numpy as np
 import jaxpool
 from jaxpool import reference
 
-_INPUTS = ("x", "y")
+_INPUTS = ("x", "y", "scores")
 # The other arguments that may be traced. A pool with a new one adds it here and to `Row.draw`.
-_ARRAYS = ("key", "indices", "segment_ids", "mask", "weights", "p", "sharpness")
+_ARRAYS = ("key", "indices", "segment_ids", "mask", "weights", "scores", "p", "sharpness")
 
 
 class Row:
@@ -23,10 +23,13 @@ class Row:
     def __init__(self, function, *optional_arrays, **options):
         self.function, self.options = function, options
         self.parameters = inspect.signature(getattr(jaxpool, function)).parameters
-        (self.input,) = (name for name in _INPUTS if name in self.parameters)
-        others = [name for name in _ARRAYS if name in self.parameters]
+        self.input = next(name for name in _INPUTS if name in self.parameters)
+        others = [name for name in _ARRAYS if name in self.parameters and name != self.input]
+        # The two exclude each other.
+        unused = "weights" if "scores" in optional_arrays else "scores"
+        others = [name for name in others if name != unused]
         required = [n for n in others if self.parameters[n].default is inspect.Parameter.empty]
-        # The arrays of this use, and all that the function takes.
+        # The arrays of this use, and all that the function takes with them.
         self.arrays = [self.input, *required, *optional_arrays]
         self.every_array = [self.input, *others]
 
@@ -67,7 +70,6 @@ class Row:
             return rng.uniform(low, high, shape).astype(np.float32)
 
         makers = {
-            self.input: lambda: rng.standard_normal(shape, np.float32),
             "key": lambda: jax.random.key(seed),
             "indices": lambda: rng.integers(
                 -1, np.prod(self.options["output_shape"]), shape, np.int32
@@ -77,6 +79,8 @@ class Row:
             "weights": lambda: floats(0.1, 2, batch, 1, columns, 1),
             "p": lambda: floats(1.5, 3.5, batch, 1, 1, channels),
             "sharpness": lambda: floats(0.5, 2, batch, 1, 1, channels),
+            "scores": lambda: floats(-2, 2, batch, 1, columns, 1),
+            self.input: lambda: rng.standard_normal(shape, np.float32),
         }
         return {name: makers[name]() for name in names}
 
@@ -84,11 +88,12 @@ class Row:
         """One array from `x` alone, which has 8 columns and any number of batch axes."""
         columns = np.arange(8).reshape((1,) * (x.ndim - 2) + (8, 1))
         fixed = {
-            self.input: lambda: x,
             "key": lambda: jax.random.key(0),
             "segment_ids": lambda: np.array([2, 0, 2, -1, 4, 0, 2, 3]),
             "mask": lambda: columns < 5,
             "weights": lambda: (columns % 3).astype(np.float32),
+            "scores": lambda: (columns % 3).astype(np.float32),
+            self.input: lambda: x,
         }
         (first, *others), _ = self(**{name: fixed[name]() for name in self.arrays})
         return first + 2 * others[0] if others else first
@@ -136,14 +141,37 @@ TABLE = _SLIDING | {
     "global gem": Row("global_gem_pool", **_IMAGE),
     "global avg weighted": Row("global_avg_pool", "weights", **_IMAGE),
     "global stats": Row("global_stats_pool", "mask", **_IMAGE),
+    "global stats scored": Row("global_stats_pool", "scores", **_IMAGE),
+    "global sum": Row("global_sum_pool", **_IMAGE),
+    "global min": Row("global_min_pool", "mask", **_IMAGE),
+    "global logsumexp": Row("global_logsumexp_pool", **_IMAGE),
+    "global median": Row("global_median_pool", "mask", **_IMAGE),
+    "global first": Row("global_first_pool", **_IMAGE),
+    "global last": Row("global_last_pool", "mask", **_IMAGE),
     "segment max": Row("segment_max_pool", "mask", **_PACKED),
     "segment indices": Row("segment_max_pool_with_indices", **_PACKED),
     "segment avg": Row("segment_avg_pool", **_PACKED),
+    "segment avg scored": Row("segment_avg_pool", "scores", **_PACKED),
+    "segment sum": Row("segment_sum_pool", **_PACKED),
+    "segment min": Row("segment_min_pool", **_PACKED),
+    "segment stats": Row("segment_stats_pool", **_PACKED),
+    "segment logsumexp": Row("segment_logsumexp_pool", **_PACKED),
+    "segment gem": Row("segment_gem_pool", "mask", **_PACKED),
+    "segment median": Row("segment_median_pool", **_PACKED),
+    "segment first": Row("segment_first_pool", "mask", **_PACKED),
+    "segment last": Row("segment_last_pool", **_PACKED),
+    "segment softmax": Row("segment_softmax", **_PACKED),
     "fractional": Row("fractional_max_pool", window_shape=(2, 2), output_shape=(5, 6)),
     "unpool": Row("max_unpool", output_shape=(9, 11)),
 }
 # By function, its first row.
 FIRST_ROWS = {row.function: row for row in reversed(TABLE.values())}
+# Those take weights, where they can. These take scores in their place.
+SCORED_ROWS = {
+    f"{name}, scored": Row(name, "scores", **row.options)
+    for name, row in FIRST_ROWS.items()
+    if "weights" in row.parameters
+}
 
 
 def _unpooled(x):

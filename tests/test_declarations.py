@@ -38,6 +38,9 @@ def test_a_pool_has_all_of_its_parts(name):
         "an entry on a page of docs/api/": f"::: jaxpool.{name}\n" in pages,
         "a row in tests/table.py": name in FIRST_ROWS,
     }
+    if name == "segment_softmax":
+        # It gives weights, and pools nothing.
+        parts = {part: is_there for part, is_there in parts.items() if "a layer" not in part}
     missing = [part for part, is_there in parts.items() if not is_there]
     assert not missing, f"{name} lacks {'; '.join(missing)}."
 

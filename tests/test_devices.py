@@ -178,6 +178,7 @@ def test_pools_export_with_a_symbolic_batch(name, platform):
         ("global_max_pool", {}),
         ("global_max_pool", {"ties": "first"}),
         ("global_gem_pool", {}),
+        *((f"global_{name}_pool", {}) for name in ("sum", "logsumexp", "median", "first", "last")),
     ],
 )
 def test_global_pools_work_over_an_explicitly_sharded_axis(name, options, masked):
@@ -280,6 +281,10 @@ def test_ids_and_weights_may_be_sharded(kind, x_spec, spec):
         ("segment_max_pool", x, ids, {}),
         ("segment_max_pool", x, ids, {"ties": "first"}),
         ("segment_avg_pool", finite, ids, {}),
+        ("segment_avg_pool", finite, ids, {"scores": w}),
+        *((f"segment_{name}_pool", x, ids, {}) for name in ("min", "median", "last")),
+        ("segment_logsumexp_pool", finite, ids, {}),
+        ("segment_softmax", finite, ids, {}),
         ("global_avg_pool", finite, w, {}),
     ]
 

@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
 from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal, tied
-from table import FIRST_ROWS
+from table import FIRST_ROWS, SCORED_ROWS
 
 import jaxpool
 import jaxpool.linen
@@ -17,6 +17,8 @@ from jaxpool import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
+# A softmax is no pool, and has no layer.
+ROWS = {name: row for name, row in FIRST_ROWS.items() if name != "segment_softmax"}
 X = tied((2, 6, 6, 3))
 APIS = pytest.mark.parametrize("api", [jaxpool.nnx, jaxpool.linen], ids=["nnx", "linen"])
 
@@ -40,9 +42,10 @@ def call_parameters(cls):
 
 
 @APIS
-@pytest.mark.parametrize("function", FIRST_ROWS)
-def test_a_layer_gives_the_references_result(api, function):
-    row, cls = FIRST_ROWS[function], layer_class(api, function)
+@pytest.mark.parametrize("name", ROWS | SCORED_ROWS)
+def test_a_layer_gives_the_references_result(api, name):
+    row = (ROWS | SCORED_ROWS)[name]
+    cls = layer_class(api, row.function)
     arrays = row.draw(row.every_array, (2, 7, 7, 3))
     # As lists, which cannot be hashed, and so a layer must not keep.
     options = {k: list(v) if isinstance(v, tuple) else v for k, v in row.options.items()}
@@ -53,7 +56,7 @@ def test_a_layer_gives_the_references_result(api, function):
 
 
 @APIS
-@pytest.mark.parametrize("function", FIRST_ROWS)
+@pytest.mark.parametrize("function", ROWS)
 def test_a_layer_takes_its_functions_arguments(api, function):
     def listed(fn, others):
         parameters = inspect.signature(fn).parameters.values()
@@ -103,6 +106,16 @@ def test_a_learned_p_is_stored_as_itself_in_float32_under_the_name_p(name):
         assert stored["p"].dtype == jnp.float32
     with pytest.raises(ValueError, match="p must be finite"):
         getattr(jaxpool.nnx, name)((1, 2), p=np.inf, learn_p=True)
+
+
+def test_a_segment_gem_learns_p_in_either_api():
+    x, ids = np.abs(normal((6, 2))), np.array([0, 1, 0, -1, 1, 1])
+    high, low = (reference.segment_gem_pool(x, ids, 3, p=3 + h).sum() for h in (1e-6, -1e-6))
+    module, layer = (api.SegmentGeMPool(3, learn_p=True) for api in (jaxpool.linen, jaxpool.nnx))
+    variables = module.init(jax.random.key(0), x, ids)
+    by_linen = jax.grad(lambda v: module.apply(v, x, ids).sum())(variables)["params"]["p"]
+    by_nnx = nnx.grad(lambda layer: layer(x, ids).sum())(layer)["p"][...]
+    assert_close([by_linen, by_nnx], (high - low) / 2e-6)
 
 
 def test_p_is_learned_across_a_checkpoint(tmp_path):

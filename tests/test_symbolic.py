@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_close, assert_pairs_close, tied, weights
-from tiers import quick_first
+from table import TABLE
+from tiers import quick_first, quick_only
 
 import jaxpool
 from jaxpool import reference
@@ -76,6 +77,7 @@ def test_an_average_has_a_gradient_at_any_length():
         ("global_max_pool", {}),
         ("global_max_pool", {"ties": "first"}),
         ("global_gem_pool", {}),
+        *((f"global_{name}_pool", {}) for name in ("sum", "logsumexp", "median", "first", "last")),
     ],
 )
 def test_global_pools_take_any_length_forward_and_backward(name, options, masked):
@@ -93,15 +95,40 @@ def test_global_pools_take_any_length_forward_and_backward(name, options, masked
         )
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("segment_max_pool", {}), ("segment_max_pool", {"ties": "first"}), ("segment_avg_pool", {})],
-)
-def test_segment_pools_take_any_length_forward_and_backward(name, options):
-    gradient = jax.grad(lambda x, ids: getattr(jaxpool, name)(x, ids, 3, **options).sum())
-    x, ids = tied((9, 2)), tied(9, 1).astype(np.int32)
-    got = exported(gradient, "n, 2", "n", dtypes=("float32", "int32"))(x, ids)
-    assert_close(got, getattr(reference, name).grad(1, x, ids, 3, **options))
+SEGMENT_ROWS = {name: row for name, row in TABLE.items() if name.startswith("segment")}
+
+
+@pytest.mark.parametrize("name", quick_only(SEGMENT_ROWS, ["segment max", "segment avg"]))
+def test_segment_pools_take_any_number_of_nodes_and_edges_forward_and_backward(name):
+    function = SEGMENT_ROWS[name].function.removesuffix("_with_indices")
+    options = {"ties": "first"} if name == "segment indices" else {}
+
+    def arguments(messages):
+        return options | ({"scores": messages[:, :1]} if "scored" in name else {})
+
+    def step(x, senders, receivers):
+        messages = x[senders]
+        pool = functools.partial(getattr(jaxpool, function), **arguments(messages))
+        y, pullback = jax.vjp(lambda m: pool(m, receivers, x.shape[0]), messages)
+        return y, pullback(y)[0]
+
+    call = exported(step, "n, 2", "e", "e", dtypes=("float32", "int32", "int32"))
+    for nodes, edges in [(1, 1), (4, 9)]:
+        x, (senders, receivers) = tied((nodes, 2)), weights((2, edges)).astype(np.int32) % nodes
+        loops, given = getattr(reference, function), (x[senders], receivers, nodes)
+        y = loops(*given, **arguments(x[senders]))
+        wanted = y, loops.grad(y, *given, **arguments(x[senders]))
+        assert_pairs_close(*map(jax.tree.leaves, (call(x, senders, receivers), wanted)))
+
+
+def test_concrete_ids_are_held_to_a_symbolic_number_of_segments():
+    call = exported(
+        lambda x: jaxpool.segment_sum_pool(x[:2], np.array([2, 0]), x.shape[0]), "n + 1"
+    )
+    assert_close(call(np.float32([5, 7, 9])), [7, 0, 5])
+    assert np.isnan(call(np.float32([5, 7]))).all()
+    with pytest.raises(ValueError, match=r"num_segments .* 'n - 1 >= 1'"):
+        exported(lambda x: jaxpool.segment_sum_pool(x[:1], [0], x.shape[0] - 1), "n")
 
 
 def test_statistics_take_any_length_forward_and_backward():

@@ -72,6 +72,10 @@ def test_first_derivatives_agree(name):
             "global max",
             "segment max",
             "segment indices",
+            "global median",
+            "global last",
+            "segment median",
+            "segment first",
             "fractional",
             "unpool",
         ],
@@ -133,9 +137,8 @@ def test_a_pool_that_only_the_outer_derivative_reaches_splits_its_ties(outer, in
 
 @slow
 def test_gradients_and_hessians_under_the_new_checkpoint():
-    tests = (
-        "(first_derivatives and (3/2/1 or avg or lp or global or segment)) or hessians_inside_scans"
-    )
+    pools = "3/2/1 or avg or lp or stats or gem or (max and (global or segment))"
+    tests = f"(first_derivatives and ({pools})) or hessians_inside_scans"
     command = [
         sys.executable,
         "-m",

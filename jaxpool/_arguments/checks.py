@@ -224,8 +224,8 @@ def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None
         raise TypeError(
             f"mask must be boolean, and True where an element counts; got dtype {mask.dtype}. For "
             "a mask of ones and zeros, pass mask == 1. For an additive mask of 0 and a large "
-            "negative number, pass mask == 0. For weights, global_avg_pool and global_stats_pool "
-            "take weights=."
+            "negative number, pass mask == 0. For weights, the global and segment averages and "
+            "statistics take weights=."
         )
     return _broadcastable("mask", mask, shape)
 
@@ -233,18 +233,28 @@ def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None
 def checked_weights(given: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
     if given is None:
         return None
-    weights = as_array("weights", given)
-    if not any(jnp.issubdtype(weights.dtype, kind) for kind in (jnp.floating, jnp.integer)):
-        raise TypeError(
-            f"weights must be real numbers, got dtype {weights.dtype}. Pass booleans as mask."
-        )
-    _check_integers_fit("weights", given, weights)
+    weights = real_numbers("weights", given)
     if (extent := concrete_range(given)) and extent[0] < 0:
         raise ValueError(
             f"weights must not be negative, got {extent[0]:g}. If they are logits or an additive "
-            "mask, pass their softmax."
+            "mask, pass them as scores."
         )
     return _broadcastable("weights", weights, shape)
+
+
+def checked_scores(given: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+    return None if given is None else _broadcastable("scores", real_numbers("scores", given), shape)
+
+
+def real_numbers(name: str, given: ArrayLike) -> Array:
+    """Floats or integers."""
+    array = as_array(name, given)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(
+            f"{name} must be real numbers, got dtype {array.dtype}. Pass booleans as mask."
+        )
+    _check_integers_fit(name, given, array)
+    return array
 
 
 def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
@@ -276,7 +286,7 @@ def concrete_range(given: Any) -> tuple[Any, Any] | None:
         return None
     if isinstance(array, np.ndarray):
         return np.fmin.reduce(array, None).item(), np.fmax.reduce(array, None).item()
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return jnp.nanmin(array).item(), jnp.nanmax(array).item()
 
 

@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpool._backends.blocks import Blocks
-from jaxpool._backends.groups import Groups
 from jaxpool._backends.interface import SUM, Backend, Monoid, Term
+from jaxpool._backends.neighbours import Neighbours
 from jaxpool._backends.portable import PORTABLE, GridLoops
 from jaxpool._backends.whole import WholeLoops
 from jaxpool._windows.geometry import Slide, WholeAxis, is_surely_at_least
@@ -106,7 +106,7 @@ class _WholeLoopsOnOneGpu(WholeLoops):
         *earlier, last = self.whole.slides
         if not _is_best_grouped(x, last):
             return super().find_winners(x, present, largest=largest, first=first)
-        groups = Groups(last)
+        groups = Neighbours(last)
         extrema, bits = groups.search(x, present, largest=largest, first=first)
         of_groups = _WholeLoopsOnOneGpu(Whole((*earlier, WholeAxis(last.axis, groups.count))))
 

@@ -55,11 +55,11 @@ class Loops(Protocol):
     """The operations on one pass.
 
     All arrays have the same rank, and broadcast along the axes that are not pooled. `inputs` have
-    the shape that the pass reads, and `outputs` the shape that it writes. None of this scatters, so
-    results are deterministic on every platform.
+    the shape that the pass reads, and `outputs` the shape that it writes. Only segments scatter, so
+    all other results are deterministic on every platform.
 
     *Bits* say which taps won: an integer per window whose bit `j` stands for tap `j` or, for a
-    global pool, an int8 of 0 or 1 per element.
+    group, an int8 of 0 or 1 per element. Under `first`, a segment has its winner's index, or -1.
     """
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
@@ -131,6 +131,13 @@ class SlidingLoops(Loops, Protocol):
         """What each tap reads from the result of `padded`."""
 
 
+class GroupLoops(Loops, Protocol):
+    """The loops on whole axes or on segments, where no element is in two windows."""
+
+    def as_saved(self, won: Array, y: Array, *, first: bool) -> Array:
+        """The bits for the elements that `won`, by holding the value `y` of their group."""
+
+
 class PowerShortCut(Protocol):
     """A faster way to a window's sum of powers than scaling each term by the window's peak.
 
@@ -166,8 +173,6 @@ class Backend:
     isolate: Callable[..., Any] = between_barriers
     # The same, for speed alone, where XLA would otherwise redo `fn` for each tap that reads it.
     store: Callable[..., Any] = lambda fn, *arrays: fn(*arrays)
-    # Whether a scatter that takes the maximum of floats can be trusted with a NaN.
-    scatter_keeps_nan: bool = False
     # Whether a gather at constant places along a pooled axis costs no more than a slice.
     gathers_quickly: bool = False
     # Whether a scatter or a costly formula is best given one long row. That rules out sharding.
@@ -188,6 +193,10 @@ class Backend:
 
     def on_grid(self, grid: Grid) -> SlidingLoops:
         return cast(SlidingLoops, self.loops[Grid](grid))
+
+    def on_group(self, window: Window) -> GroupLoops:
+        (pass_,) = plan_for(window).passes
+        return cast(GroupLoops, self.on(pass_))
 
     def plan_for_sums(self, window: Window) -> Plan:
         """A sum saves nothing, so each platform may cut its windows up differently."""

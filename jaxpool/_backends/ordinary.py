@@ -11,9 +11,10 @@ from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.interface import Backend, Monoid, Term
 from jaxpool._backends.lookup import LookupLoops
 from jaxpool._backends.portable import GridLoops
+from jaxpool._backends.segment_loops import SegmentLoops
 from jaxpool._backends.taps import TapLoops
 from jaxpool._backends.whole import WholeLoops
-from jaxpool._windows.stencils import Grid, Lookup, Whole
+from jaxpool._windows.stencils import Grid, Lookup, Segmented, Whole
 
 
 @replaceable
@@ -66,7 +67,7 @@ class _WholeLoops(WholeLoops):
 
 
 ORDINARY = Backend(
-    {Grid: OrdinaryGridLoops, Lookup: _LookupLoops, Whole: _WholeLoops},
+    {Grid: OrdinaryGridLoops, Lookup: _LookupLoops, Whole: _WholeLoops, Segmented: SegmentLoops},
     sums_at_once=lambda window: False,
     after_sum=through_a_select,
 )

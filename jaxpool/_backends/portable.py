@@ -13,10 +13,11 @@ from jax import Array, lax
 from jaxpool._backends.blocks import Blocks, product
 from jaxpool._backends.interface import Backend, Monoid
 from jaxpool._backends.lookup import LookupLoops
+from jaxpool._backends.segment_loops import SegmentLoops
 from jaxpool._backends.taps import Cover, TapLoops, Visit
 from jaxpool._backends.whole import WholeLoops
 from jaxpool._windows.slicing import along, cut, pad, sum_of_dilated
-from jaxpool._windows.stencils import Grid, Lookup, Whole
+from jaxpool._windows.stencils import Grid, Lookup, Segmented, Whole
 from jaxpool._windows.window import Window
 
 # One pass moves the fewest bytes. Past this many taps, its arithmetic costs more than they do.
@@ -104,4 +105,7 @@ def _sums_at_once(window: Window) -> bool:
     return window.is_symbolic or window.size <= _MOST_TAPS_OF_A_SUM
 
 
-PORTABLE = Backend({Grid: GridLoops, Lookup: LookupLoops, Whole: WholeLoops}, _sums_at_once)
+PORTABLE = Backend(
+    {Grid: GridLoops, Lookup: LookupLoops, Whole: WholeLoops, Segmented: SegmentLoops},
+    _sums_at_once,
+)

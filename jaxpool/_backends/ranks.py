@@ -139,18 +139,16 @@ class LongWindows:
             return total
         return lax.scan(round_, total, [s[first:].reshape(-1, _UNROLLED) for s in steps])[0]
 
-    def at_rank(self, blocks: Array, rank: Array, bits: int) -> Array:
-        """Each window's integer of that rank, from 0. Only the first `bits` of any are set."""
-        width = 8 * blocks.dtype.itemsize
 
-        def refine(guess: Array, bit: Array) -> tuple[Array, None]:
-            # From the lowest integer, the first bit wraps around to 0.
-            higher = guess + bit
-            below = self.per_window(
-                lambda step: (step.inputs[0] < step.outputs[0]).astype(np.int32), [blocks], [higher]
-            )
-            return jnp.where(below <= rank, higher, guess), None
+def at_rank(
+    count_below: Callable[[Array], Array], rank: Array, dtype: np.dtype, bits: int
+) -> Array:
+    """Each window's integer of that rank, from 0. Only the first `bits` of any are set."""
 
-        powers = np.ones(bits, blocks.dtype) << (width - 1 - np.arange(bits)).astype(blocks.dtype)
-        lowest = jnp.full_like(rank, jnp.iinfo(blocks.dtype).min, blocks.dtype)
-        return lax.scan(refine, lowest, powers)[0]
+    def refine(guess: Array, bit: Array) -> tuple[Array, None]:
+        # From the lowest integer, the first bit wraps around to 0.
+        higher = guess + bit
+        return jnp.where(count_below(higher) <= rank, higher, guess), None
+
+    powers = np.ones(bits, dtype) << (8 * dtype.itemsize - 1 - np.arange(bits)).astype(dtype)
+    return lax.scan(refine, jnp.full_like(rank, jnp.iinfo(dtype).min, dtype), powers)[0]

@@ -1,4 +1,4 @@
-"""The loops over segments, which serve every platform: a scatter one way, and a gather back.
+"""Moving values between elements and segments, on any platform: a scatter, and a gather back.
 
 Time and memory grow with the elements plus the segments.
 """
@@ -6,20 +6,17 @@ Time and memory grow with the elements plus the segments.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jaxpool._arguments import dtypes
 from jaxpool._arguments.mode import replaceable
 from jaxpool._backends import keys
-from jaxpool._backends.barriers import not_folded
-from jaxpool._windows.geometry import ceil_div
-from jaxpool._windows.slicing import along
+from jaxpool._windows.geometry import ceil_div, is_surely_at_least
+from jaxpool._windows.slicing import along, placed_by_the_compiler, sharding_across
 
 # A scatter adds one term after another, so its rounding error grows with their number. A segment
 # longer than this has several partial sums.
@@ -32,17 +29,10 @@ _GOLDEN_RATIO = np.uint32(2654435761)
 
 
 class Segments:
-    """`count` segments along `axis`. An element whose id is not among them is in none.
-
-    `ids` has the rank of the arrays, and length 1 after `axis`; before it, it may broadcast.
-    """
+    """`count` segments along `axis`, with the `ids` of a `Window`."""
 
     def __init__(self, ids: Array, axis: int, count: int) -> None:
-        ids = not_folded(ids)
-        ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
-        self.axis, self.count = axis, count
-        # An id past the end becomes `count`, and a negative one, which JAX would wrap, `count + 1`.
-        self.ids = jnp.where(ids < 0, count + 1, jnp.minimum(ids, count)).astype(np.int32)
+        self.ids, self.axis, self.count = ids, axis, count
 
     @property
     def is_kept(self) -> Array:
@@ -54,41 +44,42 @@ class Segments:
         return along(self.axis, self.ids.ndim, lax.iota(np.int32, self.ids.shape[self.axis]))
 
     @replaceable
-    def spread(self, y: Array) -> Array:
-        """Each element's entry of `y`, which has one per segment; 0 if it is in none."""
-        take = self._for_each_row(lambda y, ids: y.at[ids].get(mode="clip"), y, self.ids)
-        return jnp.where(self.is_kept, take, np.zeros((), y.dtype))
-
-    def maximum(self, x: Array, *, scatter_keeps_nan: bool = False) -> Array:
-        """Each segment's maximum. A NaN wins. An empty one has the lowest value of the dtype."""
-        if dtypes.is_float(x.dtype) and not scatter_keeps_nan:
-            return self.maximum_with_nan(x)
-        return self.scatter_max(x)
+    def gather(self, y: Array) -> Array:
+        """Each element's entry of `y`, which has one per segment; any entry if it is in none."""
+        return self._for_each_row(lambda y, ids: y.at[ids].get(mode="clip"), y, self.ids)
 
     @replaceable
-    def maximum_with_nan(self, x: Array) -> Array:
-        # For correctness: a maximum of floats drops NaN when it crosses devices (JAX 0.10.2 and
-        # 0.12.1). As an integer, NaN survives that, and a GPU's atomic operations too.
-        lowest = keys.to_keys(jnp.array(-np.inf, x.dtype), largest=True)
-        best = jnp.maximum(self.scatter_max(keys.to_keys(x, largest=True)), lowest)
-        return keys.from_keys(best, x.dtype, largest=True)
+    def extremum(self, x: Array, *, largest: bool) -> Array:
+        """It may pass over a NaN. An empty segment has the value that any element would beat."""
 
-    @replaceable
-    def scatter_max(self, x: Array) -> Array:
         def scatter(x: Array, ids: Array) -> Array:
-            lowest = dtypes.bound(x.dtype, upper=False)
-            start = jnp.full_like(x, lowest, shape=(self.count, *x.shape[1:]))
-            return start.at[ids].max(x, mode="drop", wrap_negative_indices=False)
+            worst = dtypes.bound(x.dtype, upper=not largest)
+            start = jnp.full_like(x, worst, shape=(self.count, *x.shape[1:])).at[ids]
+            merge = start.max if largest else start.min
+            return merge(x, mode="drop", wrap_negative_indices=False)
 
         return self._for_each_row(scatter, x, self.ids)
 
     @replaceable
-    def sum(self, x: Array, flags: Array | None, *, may_branch: bool) -> Array:
-        """Each segment's sum of the floats `x`, which are 0 wherever `flags` are False."""
+    def extremum_with_nan(self, x: Array, *, largest: bool) -> Array:
+        """As `extremum`, of floats. A NaN wins."""
+        # For correctness: a maximum of floats drops NaN when it crosses devices (JAX 0.10.2 and
+        # 0.12.1). As an integer, NaN survives that, and a GPU's atomic operations too.
+        worst = keys.to_keys(jnp.asarray(dtypes.bound(x.dtype, upper=not largest)), largest=largest)
+        best = self.extremum(keys.to_keys(x, largest=largest), largest=True)
+        return keys.from_keys(jnp.maximum(best, worst), x.dtype, largest=largest)
+
+    @replaceable
+    def sum_of_integers(self, x: Array) -> Array:
+        return self._for_each_row(functools.partial(_scatter_sum, count=self.count), x, self.ids)
+
+    @replaceable
+    def sum(self, x: Array, *, may_branch: bool) -> Array:
+        """Of floats."""
         length, run = self.ids.shape[self.axis], _LONGEST_SUM
         if isinstance(length, int):
             run = max(run, math.isqrt(length))
-            if length <= run or _LEAST_ELEMENTS_PER_SUM * self.count <= run:
+            if length <= run or is_surely_at_least(run - _LEAST_ELEMENTS_PER_SUM * self.count, 0):
                 return self._sum_by_position(x, run, ceil_div(max(length, 1), run))
 
         def by_size(x: Array) -> Array:
@@ -99,7 +90,8 @@ class Segments:
             return by_size(x)
         # For speed: most segments are short, and need no partial sums.
         at_once = functools.partial(self._sum_by_position, run=run, parts=1)
-        return lax.cond((self.sizes(flags) > run).any(), by_size, at_once, x)
+        sizes = self.sum_of_integers(jnp.ones_like(self.ids))
+        return lax.cond((sizes > run).any(), by_size, at_once, x)
 
     def _sum_by_position(self, x: Array, run: int, parts: int) -> Array:
         """Every segment has `parts` partial sums, one for each `run` of positions."""
@@ -109,40 +101,19 @@ class Segments:
             places = jnp.where(self.is_kept, places, parts * self.count)
 
         def scatter(x: Array, places: Array) -> Array:
-            return _added_in_pairs(_scatter_sum(x, places, parts * self.count), self.count)
+            return _added_in_pairs(_scatter_sum(x, places, parts * self.count), parts)
 
         return self._for_each_row(scatter, x, places)
-
-    def sizes(self, flags: Array | None) -> Array:
-        """How many elements of each segment are flagged, as int32; all of them for `None`."""
-        return lax.slice_in_dim(self._tally(flags), 0, self.count, axis=self.axis)
-
-    def has_id_past_the_end(self, flags: Array | None) -> Array:
-        """For each row, with length 1 along `axis`.
-
-        `flags` do not change the answer. Given those of a call of `sizes`, it shares that scatter.
-        """
-        return lax.slice_in_dim(self._tally(flags), self.count, None, axis=self.axis) > 0
-
-    def _tally(self, flags: Array | None) -> Array:
-        """The sizes, and after them the number of ids that are past the end."""
-        if flags is None:
-            return self.count_by_id(jnp.ones_like(self.ids))
-        return self.count_by_id((flags | (self.ids == self.count)).astype(np.int32))
-
-    @replaceable
-    def count_by_id(self, ones: Array) -> Array:
-        """The sum of the integers `ones` in each segment, and then at the ids past the end."""
-        scatter = functools.partial(_scatter_sum, count=self.count + 1)
-        return self._for_each_row(scatter, ones, self.ids)
 
     def _for_each_row(self, step: Callable[..., Array], x: Array, ids: Array) -> Array:
         """`step(x, ids)` along a first axis, with a vector of ids, for each index before `axis`."""
         rows = [axis for axis in range(self.axis) if ids.shape[axis] != 1]
+        x = jnp.broadcast_to(x, [ids.shape[a] if a in rows else n for a, n in enumerate(x.shape)])
+        placed = sharding_across(self.axis, x, ids)
         ids = ids.squeeze([a for a in range(ids.ndim) if a not in (*rows, self.axis)])
         for axis in reversed(range(self.axis)):
             step = jax.vmap(step, (0, 0 if axis in rows else None))
-        return _placed_by_the_compiler(step, x, ids, self.axis)
+        return placed_by_the_compiler(step, placed)(x, ids)
 
 
 def _scatter_sum(x: Array, places: Array, count: int) -> Array:
@@ -166,21 +137,10 @@ def _sum_by_size(count: int, run: int, x: Array, ids: Array) -> Array:
     return _scatter_sum(_scatter_sum(x, places, most), owners, count)
 
 
-def _added_in_pairs(sums: Array, count: int) -> Array:
-    """The sum of consecutive runs of `count` rows."""
-    while (parts := len(sums) // count) > 1:
-        half = parts // 2 * count
+def _added_in_pairs(sums: Array, parts: int) -> Array:
+    """The sum of `parts` equal runs of rows."""
+    while parts > 1:
+        half = sums.shape[0] // parts * (parts // 2)
         sums = jnp.concatenate([sums[:half] + sums[half : 2 * half], sums[2 * half :]])
+        parts -= parts // 2
     return sums
-
-
-def _placed_by_the_compiler(step: Callable[..., Array], x: Array, ids: Array, axis: int) -> Array:
-    """On an explicit mesh, JAX does not say how the result of a scatter or a gather lies."""
-    shardings = [jax.typeof(array).sharding for array in (x, ids)]
-    mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
-    if mesh is None:
-        return step(x, ids)
-    spec: list[Any] = list(shardings[0].spec)
-    spec[axis] = None
-    placed = jax.NamedSharding(mesh, PartitionSpec(*spec))
-    return jax.sharding.auto_axes(step, out_sharding=placed)(x, ids)

@@ -11,7 +11,7 @@ from jaxpool._pools.sliding import parse_sliding
 from jaxpool._rules.mean import window_mean
 from jaxpool._windows.borders import PadMode
 
-pool_mean = jax.jit(window_mean, static_argnames=("window", "with_padding", "divisor"))
+pool_mean = jax.jit(window_mean, static_argnames=("with_padding", "divisor"))
 
 
 @site()

@@ -13,7 +13,7 @@ from jaxpool._rules.winners import Extremum
 from jaxpool._windows.borders import PadMode
 from jaxpool._windows.window import Window
 
-_extremum = jax.jit(window_extremum, static_argnames=("window", "ties", "largest", "with_indices"))
+_extremum = jax.jit(window_extremum, static_argnames=("ties", "largest", "with_indices"))
 
 
 def pool_extrema(

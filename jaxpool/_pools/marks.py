@@ -83,10 +83,10 @@ def site(
 def site_of_its_name(pool: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Mark every call of `pool` as one of the declared pool that has its name, as a drop-in's are.
 
-    Its input is named `x`, `y` or `input`.
+    Its input is its first argument that is named `x`, `y`, `input` or `scores`.
     """
     signature = inspect.signature(pool)
-    name = next(name for name in signature.parameters if name in ("x", "y", "input"))
+    name = next(name for name in signature.parameters if name in ("x", "y", "input", "scores"))
 
     def run(*args: Any, **kwargs: Any) -> Result:
         return as_one_pool(pool.__name__, functools.partial(pool, *args, **kwargs))

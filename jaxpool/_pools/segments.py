@@ -1,81 +1,18 @@
 """Pools over groups of elements that ids name: packed sequences, or the nodes of graphs."""
 
-from typing import Any, NamedTuple, SupportsIndex
+from functools import partial
+from typing import SupportsIndex
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.checks import Ties
+from jaxpool._pools import reductions
+from jaxpool._pools.extrema import pool_extrema
 from jaxpool._pools.marks import site
-from jaxpool._rules.bad_values import range_shown_to_checkify
-from jaxpool._rules.segments import segment_max, segment_mean
-from jaxpool._windows.geometry import WholeAxis
-from jaxpool._windows.window import Window
-
-_max = jax.jit(segment_max, static_argnames=("window", "count", "ties", "with_indices"))
-_mean = jax.jit(segment_mean, static_argnames=("window", "count"))
-_shown_to_checkify = jax.jit(range_shown_to_checkify, static_argnames=("size", "lowest"))
-
-_MOST = 2**31 - 1
-
-
-class _Parsed(NamedTuple):
-    window: Window
-    segments: int
-    x: Array
-    ids: Array
-    mask: Array | None
-
-
-def _parse(x: Array, segment_ids: Any, num_segments: Any, axis: Any, mask: Any) -> _Parsed:
-    axis = checks.integer("axis", axis)
-    if not -x.ndim <= axis < x.ndim:
-        raise ValueError(
-            f"axis {axis} must name an axis of an input of shape {x.shape}, from {-x.ndim} to "
-            f"{x.ndim - 1}."
-        )
-    axis %= x.ndim
-    length, count = x.shape[axis], checks.integer("num_segments", num_segments, 1)
-    if count >= _MOST:
-        raise ValueError(f"num_segments must be less than 2**31 - 1, got {count}. Pool in parts.")
-    if isinstance(length, int) and length > _MOST:
-        raise ValueError(
-            f"x has {length} elements along axis {axis}; the limit is 2**31 - 1. Pool it in parts."
-        )
-    ids = _checked_ids(segment_ids, count)
-    if ids.shape not in ((length,), x.shape[: axis + 1]):
-        per_row = f", or {x.shape[: axis + 1]} for a packing per row" if axis else ""
-        raise ValueError(
-            f"segment_ids of shape {ids.shape} must have shape {(length,)}{per_row}, for axis "
-            f"{axis} of an input of shape {x.shape}. Pass axis if the ids run along another."
-        )
-    ids = ids.reshape((1,) * (axis + 1 - ids.ndim) + ids.shape + (1,) * (x.ndim - axis - 1))
-    window = Window.shared([WholeAxis(axis, length)])
-    return _Parsed(window, count, x, ids, checks.checked_mask(mask, x.shape))
-
-
-def _checked_ids(given: Any, count: int) -> Array:
-    ids = checks.as_array("segment_ids", given)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(
-            f"segment_ids must be integers, got dtype {ids.dtype}. Pass segment_ids.astype(int)."
-        )
-    if checks.holds_tracer(given):
-        return _shown_to_checkify(ids, count, lowest=None)
-    if extent := checks.concrete_range(given):
-        if extent[1] >= count:
-            raise ValueError(
-                f"segment_ids go up to {extent[1]}, but num_segments is {count}. Pass num_segments="
-                f"{extent[1] + 1}, or give the elements to be left out a negative id."
-            )
-        if extent[0] < np.iinfo(ids.dtype).min:
-            # Cut down to 32 bits, such an id could become a real one.
-            return jnp.asarray(np.maximum(given, -1))
-    return ids
+from jaxpool._pools.segment_ids import over_segments
+from jaxpool._pools.smooth import pool_gem, pool_logsumexp
 
 
 # A ReLU behind it would stop the NaN gradient of a bad id.
@@ -99,7 +36,7 @@ def segment_max_pool(
             a different packing in each row. A negative id is padding. An id of `num_segments` or
             more raises if it is concrete. If it is traced, the results of its row are NaN, as is
             their gradient, and `checkify.index_checks` reports it.
-        num_segments: A positive int, known at trace time.
+        num_segments: A positive int that is known at trace time, or a symbolic length.
         axis: The axis that the ids run along.
         mask: As in [`jaxpool.max_pool`][].
         ties: As in [`jaxpool.max_pool`][]; "first" goes by position along `axis`.
@@ -114,8 +51,8 @@ def segment_max_pool(
         >>> jax.grad(lambda x: segment_max_pool(x, ids, 3).sum())(x)
         Array([0.5, 1. , 0.5, 0. ], dtype=float32)
     """
-    parsed = _parse(checks.real_array("x", x), segment_ids, num_segments, axis, mask)
-    return _max(*parsed, checks.tie_rule(ties), False).values
+    pool = partial(pool_extrema, mask=mask, ties=ties)
+    return over_segments(pool, checks.real_array("x", x), segment_ids, num_segments, axis).values
 
 
 @site(picks="max")
@@ -141,8 +78,61 @@ def segment_max_pool_with_indices(
         >>> segment_max_pool_with_indices(jnp.array([5, 1, 5, 7]), jnp.array([0, 2, 0, -1]), 3)
         (Array([5, 0, 1], dtype=int32), Array([ 0, -1,  1], dtype=int32))
     """
-    parsed = _parse(checks.real_array("x", x), segment_ids, num_segments, axis, mask)
-    return _max(*parsed, checks.tie_rule(ties), True).pair()
+    pool = partial(pool_extrema, mask=mask, ties=ties, with_indices=True)
+    return over_segments(pool, checks.real_array("x", x), segment_ids, num_segments, axis).pair()
+
+
+@site(picks="min")
+def segment_min_pool(
+    x: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+    ties: Ties = "split",
+) -> Array:
+    """Take the minimum of the elements that share an id. An empty segment gives 0.
+
+    The arguments are those of [`jaxpool.segment_max_pool`][].
+
+    Returns:
+        The dtype and shape of `x`, with length `num_segments` along `axis`.
+
+    Examples:
+        >>> x, ids = jnp.array([5.0, 1.0, 2.0, 7.0]), jnp.array([0, 2, 0, -1])
+        >>> segment_min_pool(x, ids, 3)
+        Array([2., 0., 1.], dtype=float32)
+    """
+    pool = partial(pool_extrema, mask=mask, ties=ties, largest=False)
+    return over_segments(pool, checks.real_array("x", x), segment_ids, num_segments, axis).values
+
+
+@site()
+def segment_sum_pool(
+    x: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+) -> Array:
+    """Take the sum of the elements that share an id. An empty segment gives 0.
+
+    A long segment has several partial sums, which keeps it accurate. The arguments are those of
+    [`jaxpool.segment_max_pool`][].
+
+    Returns:
+        The shape of `x`, with length `num_segments` along `axis`. Dtypes are as in
+        [`jaxpool.global_sum_pool`][].
+
+    Examples:
+        >>> x, ids = jnp.array([5.0, 1.0, 2.0, 7.0]), jnp.array([0, 2, 0, -1])
+        >>> segment_sum_pool(x, ids, 3)
+        Array([7., 0., 1.], dtype=float32)
+    """
+    pool = partial(reductions.pool_sum, mask=mask)
+    return over_segments(pool, checks.numeric_array("x", x), segment_ids, num_segments, axis)
 
 
 @site()
@@ -153,17 +143,221 @@ def segment_avg_pool(
     *,
     axis: SupportsIndex = 0,
     mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    scores: ArrayLike | None = None,
 ) -> Array:
     """Take the mean of the elements that share an id. An empty segment gives 0.
 
-    The arguments are those of [`jaxpool.segment_max_pool`][]. Dtypes are as in
-    [`jaxpool.avg_pool`][].
+    `weights` and `scores` are as in [`jaxpool.global_avg_pool`][], within each segment.
+    The other arguments are those of [`jaxpool.segment_max_pool`][].
 
     Returns:
-        The shape of `x`, with length `num_segments` along `axis`.
+        The shape of `x`, with length `num_segments` along `axis`. Dtypes are as in
+        [`jaxpool.avg_pool`][].
 
     Examples:
-        >>> segment_avg_pool(jnp.array([5.0, 1.0, 2.0, 7.0]), jnp.array([0, 2, 0, -1]), 3)
+        >>> x, ids = jnp.array([5.0, 1.0, 2.0, 7.0]), jnp.array([0, 2, 0, -1])
+        >>> segment_avg_pool(x, ids, 3)
         Array([3.5, 0. , 1. ], dtype=float32)
+        >>> segment_avg_pool(x, ids, 3, weights=jnp.array([2.0, 1.0, 1.0, 1.0]))
+        Array([4., 0., 1.], dtype=float32)
     """
-    return _mean(*_parse(checks.numeric_array("x", x), segment_ids, num_segments, axis, mask))
+    pool = partial(reductions.pool_average, mask=mask, weights=weights, scores=scores)
+    return over_segments(pool, checks.numeric_array("x", x), segment_ids, num_segments, axis)
+
+
+@site(values=2)
+def segment_stats_pool(
+    x: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    scores: ArrayLike | None = None,
+    eps: float = 1e-5,
+    correction: float = 0,
+) -> tuple[Array, Array]:
+    """Take each segment's mean and standard deviation. Both are 0 for an empty one.
+
+    `weights`, `scores`, `eps` and `correction` are as in [`jaxpool.global_stats_pool`][].
+    The other arguments are those of [`jaxpool.segment_max_pool`][].
+
+    Returns:
+        `(mean, std)`, each of the shape and dtype that [`jaxpool.segment_avg_pool`][] gives.
+
+    Examples:
+        >>> x, ids = jnp.array([5.0, 1.0, 2.0, 7.0]), jnp.array([0, 2, 0, -1])
+        >>> segment_stats_pool(x, ids, 3, eps=0)
+        (Array([3.5, 0. , 1. ], dtype=float32), Array([1.5, 0. , 0. ], dtype=float32))
+    """
+    pool = partial(
+        reductions.pool_statistics,
+        mask=mask,
+        weights=weights,
+        scores=scores,
+        eps=eps,
+        correction=correction,
+    )
+    return over_segments(pool, checks.real_array("x", x), segment_ids, num_segments, axis)
+
+
+@site()
+def segment_logsumexp_pool(
+    x: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+    sharpness: ArrayLike = 1.0,
+) -> Array:
+    """Take each segment's smooth maximum, `log(mean(exp(sharpness * x))) / sharpness`.
+
+    An empty segment gives 0. `sharpness` is as in [`jaxpool.logsumexp_pool`][].
+    The other arguments are those of [`jaxpool.segment_max_pool`][].
+
+    Returns:
+        The shape of `x`, with length `num_segments` along `axis`. Dtypes are as in
+        [`jaxpool.avg_pool`][].
+
+    Examples:
+        >>> segment_logsumexp_pool(jnp.array([1000.0, 3.0, 1000.0]), jnp.array([0, 1, 0]), 2)
+        Array([1000.,    3.], dtype=float32)
+    """
+    pool = partial(pool_logsumexp, mask=mask, sharpness=sharpness)
+    return over_segments(pool, checks.real_array("x", x), segment_ids, num_segments, axis)
+
+
+@site()
+def segment_gem_pool(
+    x: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+    p: ArrayLike = 3.0,
+    eps: float = 1e-6,
+) -> Array:
+    """Take each segment's generalised mean. An empty segment gives 0.
+
+    `p` and `eps` are as in [`jaxpool.gem_pool`][].
+    The other arguments are those of [`jaxpool.segment_max_pool`][].
+
+    Returns:
+        The shape of `x`, with length `num_segments` along `axis`. Dtypes are as in
+        [`jaxpool.avg_pool`][].
+
+    Examples:
+        >>> segment_gem_pool(jnp.array([1.0, 3.0, 7.0]), jnp.array([0, 1, 0]), 2, p=2)
+        Array([5., 3.], dtype=float32)
+    """
+    pool = partial(pool_gem, mask=mask, p=p, eps=eps)
+    return over_segments(pool, checks.real_array("x", x), segment_ids, num_segments, axis)
+
+
+@site()
+def segment_median_pool(
+    x: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+    ties: Ties = "split",
+) -> Array:
+    """Take the median of the elements that share an id. An empty segment gives 0.
+
+    Even counts, NaN and `ties` are as in [`jaxpool.median_pool`][].
+    The other arguments are those of [`jaxpool.segment_max_pool`][].
+
+    Returns:
+        The shape of `x`, with length `num_segments` along `axis`. Dtypes are as in
+        [`jaxpool.avg_pool`][].
+
+    Examples:
+        >>> segment_median_pool(jnp.array([1, 9, 2, 4, 100]), jnp.array([0, 0, 0, 1, 1]), 2)
+        Array([ 2., 52.], dtype=float32)
+    """
+    pool = partial(reductions.pool_median, mask=mask, ties=ties)
+    return over_segments(pool, checks.real_array("x", x), segment_ids, num_segments, axis)
+
+
+@site()
+def segment_first_pool(
+    x: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+) -> Array:
+    """Take each segment's first element that counts, along `axis`. An empty segment gives 0.
+
+    The arguments are those of [`jaxpool.segment_max_pool`][]. `x` may be complex too.
+
+    Returns:
+        The dtype and shape of `x`, with length `num_segments` along `axis`.
+
+    Examples:
+        >>> x, ids = jnp.array([5.0, 1.0, 2.0, 7.0]), jnp.array([0, 2, 0, -1])
+        >>> segment_first_pool(x, ids, 3)
+        Array([5., 0., 1.], dtype=float32)
+    """
+    pool = partial(reductions.pool_end, mask=mask, last=False)
+    return over_segments(pool, checks.numeric_array("x", x), segment_ids, num_segments, axis)
+
+
+@site()
+def segment_last_pool(
+    x: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+) -> Array:
+    """Take each segment's last element that counts, along `axis`. An empty segment gives 0.
+
+    The arguments are those of [`jaxpool.segment_max_pool`][]. `x` may be complex too.
+
+    Returns:
+        The dtype and shape of `x`, with length `num_segments` along `axis`.
+
+    Examples:
+        >>> x, ids = jnp.array([5.0, 1.0, 2.0, 7.0]), jnp.array([0, 2, 0, -1])
+        >>> segment_last_pool(x, ids, 3)
+        Array([2., 0., 1.], dtype=float32)
+    """
+    pool = partial(reductions.pool_end, mask=mask, last=True)
+    return over_segments(pool, checks.numeric_array("x", x), segment_ids, num_segments, axis)
+
+
+@site()
+def segment_softmax(
+    scores: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: SupportsIndex,
+    *,
+    axis: SupportsIndex = 0,
+    mask: ArrayLike | None = None,
+) -> Array:
+    """Take the softmax of the scores within each segment: the weights of graph attention.
+
+    An element that does not count gets 0, and may hold NaN. A score of minus infinity gets 0 too,
+    even if its segment has no other. To pool by these weights at once, pass `scores` to
+    [`jaxpool.segment_avg_pool`][]. The other arguments are those of [`jaxpool.segment_max_pool`][].
+
+    Returns:
+        The shape of `scores`. Dtypes are as in [`jaxpool.avg_pool`][].
+
+    Examples:
+        >>> segment_softmax(jnp.array([1e4, 3.0, 1e4, jnp.nan]), jnp.array([0, 1, 0, -1]), 2)
+        Array([0.5, 1. , 0.5, 0. ], dtype=float32)
+    """
+    pool = partial(reductions.pool_softmax, mask=mask)
+    return over_segments(
+        pool, checks.real_numbers("scores", scores), segment_ids, num_segments, axis
+    )

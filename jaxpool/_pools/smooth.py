@@ -21,7 +21,7 @@ from jaxpool._windows.borders import PadMode
 from jaxpool._windows.window import Window
 
 
-@functools.partial(jax.jit, static_argnames=("window", "norm"))
+@functools.partial(jax.jit, static_argnames="norm")
 def _smooth(window: Window, norm: Norm, x: Array, mask: Array | None, p: Exponent) -> Array:
     value = dtypes.rounded(jnp.asarray(p.value)).astype(dtypes.sum_dtype(x.dtype))
     value = value.reshape((1,) * (x.ndim - value.ndim) + value.shape)
@@ -39,7 +39,7 @@ def _smooth(window: Window, norm: Norm, x: Array, mask: Array | None, p: Exponen
     if p.is_traced:
         y = y * nan_factor(~is_usable, y.dtype)
     if p.has_inf:
-        elements = norm.elements(x, mask)
+        elements = norm.elements(x, window.members(mask))
         if isinstance(norm.kernel, Power):
             # Unlike abs, this has no gradient at 0.
             elements *= jnp.sign(elements)
@@ -48,10 +48,16 @@ def _smooth(window: Window, norm: Norm, x: Array, mask: Array | None, p: Exponen
 
 
 def pool_gem(window: Window, x: Array, mask: ArrayLike | None, p: ArrayLike, eps: float) -> Array:
-    """Check the arguments that both GeM pools share, and apply the rule."""
+    """Check the arguments that the GeM pools share, and apply the rule."""
     eps = checks.small_offset("eps", eps, 1e-6)
     exponent = Exponent.parse("p", p, x.shape, window.axes)
     norm = Norm(power(exponent.small_power), per=1, floor=eps)
+    return _smooth(window, norm, x, checks.checked_mask(mask, x.shape), exponent)
+
+
+def pool_logsumexp(window: Window, x: Array, mask: ArrayLike | None, sharpness: ArrayLike) -> Array:
+    exponent = Exponent.parse("sharpness", sharpness, x.shape, window.axes)
+    norm = Norm(Exponential(), per=1)
     return _smooth(window, norm, x, checks.checked_mask(mask, x.shape), exponent)
 
 
@@ -168,6 +174,4 @@ def logsumexp_pool(
     window, x, mask, _ = parse_sliding(
         x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode
     )
-    exponent = Exponent.parse("sharpness", sharpness, x.shape, window.axes)
-    norm = Norm(Exponential(), per=1)
-    return _smooth(window, norm, x, mask, exponent)
+    return pool_logsumexp(window, x, mask, sharpness)

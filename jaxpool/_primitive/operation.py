@@ -64,8 +64,13 @@ class _Call:
 
     window: Window
     options: tuple[tuple[str, Any], ...]
-    # Which operands are `None`.
+    # Which operands are `None`, and whether the window's ids follow them.
     structure: Any
+
+    def arguments(self, arrays: Sequence[Any]) -> tuple[Window, tuple[Any, ...]]:
+        """The window, with its ids, and the operands."""
+        operands, ids = self.structure.unflatten(arrays)
+        return self.window if ids is None else Window(self.window.slides, ids), operands
 
     def __repr__(self) -> str:
         return " ".join(map(str, [*self.window.slides, *(f"{k}={v}" for k, v in self.options)]))
@@ -126,8 +131,8 @@ class Operation:
         ad.primitive_jvps[primitive] = self._jvp
 
     def __call__(self, window: Window, *operands: Any, **options: Any) -> list[Array]:
-        arrays, structure = jax.tree.flatten(operands)
-        call = _Call(window, tuple(sorted(options.items())), structure)
+        arrays, structure = jax.tree.flatten((operands, window.ids))
+        call = _Call(window.without_ids(), tuple(sorted(options.items())), structure)
         if backend := inline_backend():
             return self._run(backend, *placed_alike(*arrays), call=call)
         return self.primitive.bind(*placed_alike(*arrays), call=call)
@@ -147,7 +152,8 @@ class Operation:
         """For the operands and parameters of an equation; `None` unless it finds extrema."""
         if self._ties is None:
             return None
-        return self._ties(call.window, *call.structure.unflatten(arrays), **dict(call.options))
+        window, operands = call.arguments(arrays)
+        return self._ties(window, *operands, **dict(call.options))
 
     def _eagerly(self, *arrays: Array, call: _Call) -> list[Array]:
         finds_nan, finds_inf = jax.debug_nans.value, jax.debug_infs.value
@@ -177,8 +183,8 @@ class Operation:
 
     def _run(self, backend: Backend, *arrays: Array, call: _Call) -> list[Array]:
         arrays = tuple(not_folded(a) if a.dtype == bool else a for a in arrays)
-        operands = jax.tree.unflatten(call.structure, arrays)
-        return list(self._step(backend, call.window, *operands, **dict(call.options)))
+        window, operands = call.arguments(arrays)
+        return list(self._step(backend, window, *operands, **dict(call.options)))
 
     def _result_types(self, *types: Any, call: _Call) -> list[Any]:
         with allowing_types(types), in_mode(None):
@@ -213,8 +219,8 @@ class Operation:
         if self._tangents is None:
             return results, self._portable_tangents(primals, tangents, call)
         given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-        tangents, operands = map(call.structure.unflatten, (given, primals))
-        moved = self._tangents(call.window, tangents, operands, results, **dict(call.options))
+        (_, tangents), (window, operands) = map(call.arguments, (given, primals))
+        moved = self._tangents(window, tangents, operands, results, **dict(call.options))
         still = (ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results[len(moved) :])
         return results, [*moved, *still]
 

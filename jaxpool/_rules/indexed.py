@@ -1,4 +1,4 @@
-"""Moving values by indices that are computed at run time: fractional pooling and unpooling.
+"""Moving values by indices that are computed at run time: for unpooling, and to pick elements.
 
 Both are linear, and save only their indices. As operations they are also hidden from `checkify`,
 whose index checks crash on a batched gather or scatter (JAX 0.10.2 and 0.12.1).
@@ -18,7 +18,7 @@ from jaxpool._backends.interface import Backend
 from jaxpool._primitive.operation import LinearOperation
 from jaxpool._primitive.placement import placed_alike
 from jaxpool._rules.bad_values import range_shown_to_checkify, spoiled
-from jaxpool._windows.slicing import cut
+from jaxpool._windows.slicing import cut, placed_by_the_compiler, sharding_across
 from jaxpool._windows.window import Window
 
 # From each place's last writer, the values and their places, as vectors.
@@ -43,7 +43,8 @@ def unpool(y: Array, indices: Array, axes: tuple[int, ...], lengths: tuple[int, 
 
 @LinearOperation.forward
 def _take(backend: Backend, window: Window, x: Array, places: Array) -> list[Array]:
-    return [jnp.take_along_axis(x, places, window.axes[0], mode="clip")]
+    take = functools.partial(jnp.take_along_axis, axis=window.axes[0], mode="clip")
+    return [placed_by_the_compiler(take, sharding_across(window.axes[0], x, places))(x, places)]
 
 
 @LinearOperation.backward

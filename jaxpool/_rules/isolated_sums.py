@@ -18,7 +18,7 @@ from jaxpool._windows.window import Window
 
 def isolated_sum(window: Window, total: Array) -> Array:
     """`total` itself: a sum in a derivative, or a tangent whose transpose will be a sum."""
-    return _isolated_sum(window, total)[0]
+    return _isolated_sum(window.without_ids(), total)[0]
 
 
 @LinearOperation.backward
@@ -29,7 +29,7 @@ def _isolated_sum(backend: Backend, window: Window, total: Array) -> list[Array]
 @replaceable
 def with_isolated_gradient(window: Window, x: Array) -> Array:
     """`x` itself, about to be broadcast and multiplied, so that its gradient is a sum."""
-    return _identity(window, x)
+    return _identity(window.without_ids(), x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

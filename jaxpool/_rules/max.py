@@ -1,13 +1,14 @@
 """The rule behind every max and min pool: the gradient goes to the winners.
 
 The forward pass saves one bit per tap of each pass, which says whether that tap won, and nothing
-else. Masked elements have no bit set, so the backward pass needs no mask.
+else but any ids. Masked elements have no bit set, so the backward pass needs no mask.
 """
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,10 +17,10 @@ from jaxpool._arguments import dtypes
 from jaxpool._backends.interface import Backend, extreme
 from jaxpool._primitive.operation import LinearOperation, Operation
 from jaxpool._primitive.placement import placed_alike
+from jaxpool._rules.mean import masked, segment_sizes
 from jaxpool._rules.winners import Extremum, extremum
 from jaxpool._windows.plan import Pass, Plan, plan_for
 from jaxpool._windows.slicing import along
-from jaxpool._windows.stencils import Whole
 from jaxpool._windows.window import Window
 
 Bits = list[Array]
@@ -44,7 +45,7 @@ def window_extremum(
 
 def window_any(window: Window, mask: Array) -> Array:
     """Which windows hold an element that is not masked out."""
-    return _any(window, mask)[0]
+    return segment_sizes(window, mask) > 0 if window.is_segmented else _any(window, mask)[0]
 
 
 def window_ties(window: Window, x: Array, mask: Array | None, *, largest: bool) -> Array:
@@ -53,17 +54,18 @@ def window_ties(window: Window, x: Array, mask: Array | None, *, largest: bool) 
     return _has_tie(window, *_find_winners(window, x, mask, largest=largest, ties="split")[1:])[0]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Search:
     window: Window
-    largest: bool
+    largest: bool = dataclasses.field(metadata={"static": True})
 
     def value(self, x: Array, mask: Array | None, ties: str) -> Array:
         return _extremum(self.window, x, mask, largest=self.largest, ties=ties)[0]
 
     def find(self, x: Array, mask: Array | None, ties: str) -> tuple[Array, Bits]:
         window = self.window
-        if window.is_symbolic and not isinstance(plan_for(window).passes[0].stencil, Whole):
+        if window.is_symbolic and not window.is_grouped:
             raise TypeError(
                 f"x has pooled axes of symbolic lengths {window.lengths}, and a sliding max or min "
                 "pool has no gradient over those. Fix the lengths, or export the forward pass "
@@ -73,7 +75,7 @@ class _Search:
         return y, bits
 
     def indices(self, bits: Bits) -> Array:
-        return _indices(self.window, *bits)[0]
+        return bits[0] if self.window.is_segmented else _indices(self.window, *bits)[0]
 
     def spread(self, grad: Array, bits: Bits, ties: str) -> Array:
         return _spread_to_winners(self.window, grad, *bits, ties=ties)[0]
@@ -100,7 +102,9 @@ def _extremum(
 
 
 def zero_if_empty(window: Window, y: Array, mask: Array | None) -> Array:
-    return y if mask is None else jnp.where(window_any(window, mask), y, np.zeros((), y.dtype))
+    if window.is_segmented:
+        return masked(y, segment_sizes(window, mask) > 0)
+    return y if mask is None else masked(y, window_any(window, mask))
 
 
 @Operation.forward
@@ -205,7 +209,7 @@ def _spread_to_winners(
 
 
 @LinearOperation.backward
-def _collect_from_winners(
+def collect_from_winners(
     backend: Backend, window: Window, tangent: Array, *bits: Array, ties: str
 ) -> list[Array]:
     plan = _plan(window, ties)
@@ -215,7 +219,7 @@ def _collect_from_winners(
     return [total.astype(tangent.dtype)]
 
 
-_collect_from_winners.is_transpose_of(_spread_to_winners)
+collect_from_winners.is_transpose_of(_spread_to_winners)
 
 
 @_extremum.define_ties
@@ -229,7 +233,7 @@ def _ties(window: Window, x: Array, mask: Array | None, *, largest: bool, ties: 
 def _find_winners_tangent(
     window: Window, tangents: Any, operands: Any, results: list[Array], *, largest: bool, ties: str
 ) -> list[Array]:
-    return _collect_from_winners(window, tangents[0], *results[1:], ties=ties)
+    return collect_from_winners(window, tangents[0], *results[1:], ties=ties)
 
 
 @_extremum.define_tangents
@@ -237,4 +241,4 @@ def _extremum_tangent(
     window: Window, tangents: Any, operands: Any, results: list[Array], *, largest: bool, ties: str
 ) -> list[Array]:
     _, *bits = _find_winners(window, *operands, largest=largest, ties=ties)
-    return _collect_from_winners(window, tangents[0], *bits, ties=ties)
+    return collect_from_winners(window, tangents[0], *bits, ties=ties)

@@ -1,8 +1,9 @@
-"""The rule behind the average pools: a linear map and its transpose, which save only the mask."""
+"""The rule behind averages and sums: a linear map and its transpose, which save no input."""
 
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,7 +14,7 @@ from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.barriers import not_folded
 from jaxpool._backends.interface import SUM, Backend
 from jaxpool._primitive.operation import LinearOperation, Operation
-from jaxpool._windows.geometry import Slide
+from jaxpool._windows.geometry import SegmentAxis, Slide
 from jaxpool._windows.plan import Pass
 from jaxpool._windows.slicing import along
 from jaxpool._windows.window import Window
@@ -41,15 +42,32 @@ def window_sum(window: Window, x: Array) -> Array:
     return _sum(window, x)[0]
 
 
+def window_total(window: Window, x: Array, mask: Array | None) -> Array:
+    """Each window's sum, in the dtype that `jnp.sum` gives."""
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return window_mean(window, x, mask, divisor=1)
+    return window_sum(window, masked(x.astype(jax.eval_shape(jnp.sum, x).dtype), mask))
+
+
+def segment_sizes(window: Window, mask: Array | None) -> Array:
+    """How many elements of each segment count, as int32."""
+    if mask is None:
+        return window_sum(window, jnp.ones_like(window.ids))
+    return window_sum(window, window.at_full_length(mask).astype(np.int32))
+
+
 def window_count(
     window: Window, mask: Array | None, ndim: int, dtype: DTypeLike, *, with_padding: bool = False
 ) -> Array:
     """How many elements each window holds, broadcastable to the output; 1 where it holds none."""
+    if window.is_segmented:
+        return jnp.maximum(segment_sizes(window, mask), 1).astype(dtype)
 
     def taps(with_padding: bool) -> Array:
         counts = (
             along(s.axis, ndim, jnp.asarray(s.tap_counts(with_padding=with_padding), dtype))
             for s in window.slides
+            if not isinstance(s, SegmentAxis)
         )
         return math.prod(counts, start=jnp.ones((), dtype))
 
@@ -99,8 +117,11 @@ def _mean_for_training(
 
     total = plan.forward(masked(dtypes.widened(x), mask), step)[plan.output]
     y = _divided(window, total, mask, **divisor)
-    is_whole = all(slide.is_global for slide in window.slides)
-    return [(y if is_whole else backend.for_a_convolution(y)).astype(x.dtype)]
+    return [
+        (y if window.global_if_possible().is_grouped else backend.for_a_convolution(y)).astype(
+            x.dtype
+        )
+    ]
 
 
 @LinearOperation.backward
@@ -113,7 +134,7 @@ def _spread_mean(
     # For correctness: the gradient of a sum or a mean is a constant, whose windows XLA would add up
     # one by one while it compiles (see `not_folded`). Hiding the divisor costs a load for each
     # cover, and hiding the gradient keeps it from fusing with what makes it.
-    if mask is not None or all(slide.is_global for slide in window.slides):
+    if mask is not None or window.global_if_possible().is_grouped:
         share = _divided(window, dtypes.widened(grad), mask, **divisor)
     elif any(isinstance(s, Slide) and s.span > s.stride for s in window.slides):
         share = _divided(window, dtypes.widened(not_folded(grad)), None, **divisor)

@@ -7,7 +7,7 @@ does. A long one saves the keys, the middle keys, and for each of those its coun
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,9 +18,9 @@ from jax import Array, lax
 from jaxpool._arguments import dtypes
 from jaxpool._arguments.mode import replaceable
 from jaxpool._backends import bits as winner_bits
-from jaxpool._backends.interface import Backend, extreme
+from jaxpool._backends.interface import SUM, Backend, Monoid, Term, extreme
 from jaxpool._backends.keys import from_keys, to_keys
-from jaxpool._backends.ranks import LongWindows, WindowPart, in_order
+from jaxpool._backends.ranks import LongWindows, WindowPart, at_rank, in_order
 from jaxpool._primitive.operation import LinearOperation, Operation
 from jaxpool._windows.geometry import Slide, is_surely_at_least
 from jaxpool._windows.stencils import Grid
@@ -66,7 +66,7 @@ def _nan_and_absent(keys: Array) -> tuple[Any, Any]:
     return dtypes.bound(keys.dtype, upper=False), dtypes.bound(keys.dtype, upper=True)
 
 
-def _keys(x: Array, mask: Array | None) -> Array:
+def keys_of(x: Array, mask: Array | None) -> Array:
     x = dtypes.widened_as_stored(x)
     keys = to_keys(x, largest=True)
     nan, absent = _nan_and_absent(keys)
@@ -74,7 +74,7 @@ def _keys(x: Array, mask: Array | None) -> Array:
     return keys if mask is None else jnp.where(mask, keys, absent)
 
 
-def _value(key: Array, dtype: np.dtype) -> Array:
+def value_of(key: Array, dtype: np.dtype) -> Array:
     nan, absent = _nan_and_absent(key)
     value = jnp.where(key == absent, 0, from_keys(key, dtypes.sum_dtype(dtype), largest=True))
     return jnp.where(key == nan, np.nan, value)
@@ -89,7 +89,7 @@ def _median(
     is_full = mask is None and not grid.is_padded
     search = _sorted_middles if grid.size <= _MOST_TAPS_SORTED else _counted_middles
     middles, saved = search(backend, grid, x, mask, ties, is_full)
-    y = functools.reduce(midpoint, (_value(key, x.dtype) for key in middles))
+    y = functools.reduce(midpoint, (value_of(key, x.dtype) for key in middles))
     return [y.astype(x.dtype), *saved]
 
 
@@ -102,7 +102,7 @@ def _sorted_middles(
     loops = backend.on_grid(grid)
 
     def padded_keys(x: Array) -> Array:
-        keys = _keys(x, mask)
+        keys = keys_of(x, mask)
         return loops.padded(keys, _nan_and_absent(keys)[1])
 
     # Winners are found by equality, so every reader must see one stored array.
@@ -126,38 +126,53 @@ def _sorted_middles(
     middles, saved = backend.isolate(middle_keys, padded), []
     for key in middles:
         bits = jnp.where(key == absent, 0, winner_bits.winners(loops.slices(padded), key))
-        value = _value(key, x.dtype)
+        value = value_of(key, x.dtype)
         saved.append(winner_bits.as_saved(bits, value, grid.size, first=ties == "first"))
     return middles, saved
+
+
+# `per_window(term, outputs, monoid)` merges `term(key, *outputs)` over the keys of each window.
+PerWindow = Callable[[Term, list[Array], Monoid], Array]
+
+
+def _count(per_window: PerWindow, test: Term, key: Array) -> Array:
+    return per_window(lambda *pair: test(*pair).astype(np.int32), [key], SUM)
+
+
+def count_to_middles(per_window: PerWindow, dtype: np.dtype, size: int | None) -> list[Array]:
+    """The middle keys of floats of `dtype`. `size` is given if every window holds that many."""
+    wide = dtypes.sum_dtype(dtype)
+    lowest = extreme(f"int{8 * wide.itemsize}", largest=False)
+    least = per_window(lambda keys: keys, [], lowest)
+    nan, absent = _nan_and_absent(least)
+    if size is None:
+        sizes = per_window(lambda keys: (keys != absent).astype(np.int32), [], SUM)
+    else:
+        sizes = jnp.full_like(least, size, np.int32)
+    # A half float's key ends in zeros.
+    bits = 8 * wide.itemsize - (jnp.finfo(wide).nmant - jnp.finfo(dtype).nmant)
+    count_below = functools.partial(_count, per_window, jnp.less)
+    middles = [at_rank(count_below, (sizes - 1) // 2, least.dtype, bits)]
+    if size is None or size % 2 == 0:
+        (low,) = middles
+        above = per_window(lambda keys, low: jnp.where(keys > low, keys, absent), [low], lowest)
+        middles.append(jnp.where(_count(per_window, jnp.less_equal, low) > sizes // 2, low, above))
+    return [jnp.where((least == nan) | (least == absent), least, key) for key in middles]
 
 
 def _counted_middles(
     backend: Backend, grid: Grid, x: Array, mask: Array | None, ties: str, is_full: bool
 ) -> _Found:
-    windows, keys = LongWindows(grid.slides, x.ndim), backend.isolate(_keys, x, mask)
+    windows, keys = LongWindows(grid.slides, x.ndim), backend.isolate(keys_of, x, mask)
     nan, absent = _nan_and_absent(keys)
-    blocks, lowest = windows.blocks(keys, absent), extreme(keys.dtype, largest=False)
+    blocks = windows.blocks(keys, absent)
 
-    def count(test: Any, key: Any) -> Array:
-        def term(part: WindowPart) -> Array:
-            return test(*part.inputs, *part.outputs).astype(np.int32)
+    def per_window(term: Term, outputs: list[Array], monoid: Monoid) -> Array:
+        return windows.per_window(
+            lambda part: term(*part.inputs, *part.outputs), [blocks], outputs, monoid
+        )
 
-        return windows.per_window(term, [blocks], [key])
-
-    least = windows.per_window(lambda part: part.inputs[0], [blocks], [], lowest)
-    sizes = jnp.full_like(least, grid.size, np.int32)
-    sizes = sizes if is_full else count(lax.ne, jnp.full_like(least, absent))
-    # A half float's key ends in zeros.
-    unused = jnp.finfo(dtypes.sum_dtype(x.dtype)).nmant - jnp.finfo(x.dtype).nmant
-    middles = [windows.at_rank(blocks, (sizes - 1) // 2, 8 * keys.dtype.itemsize - unused)]
-    if not (is_full and grid.size % 2):
-
-        def if_higher(part: WindowPart) -> Array:
-            return jnp.where(part.inputs[0] > part.outputs[0], part.inputs[0], absent)
-
-        above = windows.per_window(if_higher, [blocks], middles, lowest)
-        middles.append(jnp.where(count(lax.le, middles[0]) > sizes // 2, middles[0], above))
-    middles = [jnp.where((least == nan) | (least == absent), least, key) for key in middles]
+    middles = count_to_middles(per_window, x.dtype, grid.size if is_full else None)
 
     def first_tap(key: Array) -> Array:
         """Among NaNs, the last."""
@@ -169,7 +184,9 @@ def _counted_middles(
 
         return jnp.abs(windows.per_window(place, [blocks], [key], first))
 
-    holders = [first_tap(key) if ties == "first" else count(lax.eq, key) for key in middles]
+    holders = [
+        first_tap(key) if ties == "first" else _count(per_window, lax.eq, key) for key in middles
+    ]
     return middles, [keys, *middles, *holders]
 
 

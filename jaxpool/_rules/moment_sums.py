@@ -15,22 +15,31 @@ from jax import Array, lax
 
 from jaxpool._arguments.dtypes import exact_reciprocal, power_of_two_below
 from jaxpool._backends.barriers import not_folded
-from jaxpool._backends.interface import Backend, extreme
+from jaxpool._backends.interface import Backend
 from jaxpool._rules.formulas import finite
-from jaxpool._rules.mean import masked, window_mean, window_sum
-from jaxpool._windows.plan import plan_for
+from jaxpool._rules.groups import group_sum, peak_of, to_members
+from jaxpool._rules.mean import masked, segment_sizes, window_count, window_mean
 from jaxpool._windows.window import Window
 
 # The largest element that counts is scaled to this. Its square has room for any number of terms,
 # and does not vanish under the smallest weight.
 _SCALED_PEAK = 2.0**40
-# Times this, a weight that counts does not make the smallest element vanish.
-_WEIGHT_BOOST = 2.0**24
+# Times this, the smallest element does not vanish under a weight that counts, or in a mean.
+_BOOST = 2.0**24
 # A variance is a mean square less a squared mean. The subtraction costs no digit if the first is
 # at least this many times the second.
 _SAFE_RATIO = 64
 # A mean of equal terms is right to this many times the dtype's epsilon.
 _ROUNDINGS_IN_A_MEAN = 16
+# That of a long segment, which is added term by term, is right to this many.
+_ROUNDINGS_IN_A_LONG_SUM = 4096
+
+
+class Deviation(NamedTuple):
+    """It is `sqrt(variance + eps)`, where a variance's divisor is the count less `correction`."""
+
+    eps: float
+    correction: float = 0.0
 
 
 class Moments(NamedTuple):
@@ -46,53 +55,59 @@ class Moments(NamedTuple):
     weight_scale: Array | None = None
 
     @classmethod
-    def from_list(cls, arrays: list[Array], eps: float | None, weights: Array | None) -> "Moments":
-        has_std, has_weights = (True if each is not None else None for each in (eps, weights))
+    def from_list(
+        cls, arrays: list[Array], deviation: Deviation | None, weights: Array | None
+    ) -> "Moments":
+        has_std, has_weights = (None if each is None else True for each in (deviation, weights))
         layout: Any = True, has_std, has_weights, has_std, has_weights
         return jax.tree.unflatten(jax.tree.structure(cls(*layout)), arrays)
-
-
-def _peak(backend: Backend, window: Window, x: Array) -> Array:
-    """It may pass over a NaN, which shows in the sums."""
-    plan, monoid = plan_for(window), extreme(x.dtype, largest=True)._replace(keeps_nan=False)
-    return backend.reduce(plan, x, monoid)[plan.output]
-
-
-def total_weight(window: Window, weights: Array) -> Array:
-    return window_sum(window, window.at_full_length(weights))
 
 
 class Average:
     """Means under one set of weights, or none; 0 where nothing counts."""
 
     def __init__(self, window: Window, weights: Array | None, total: Array | None = None) -> None:
-        self._window, self._weights = window, weights
-        self.total = (
-            total_weight(window, weights) if total is None and weights is not None else total
-        )
+        self.window, self._weights = window, weights
+        self.total = group_sum(window, weights) if total is None and weights is not None else total
+
+    @property
+    def holds_any(self) -> Array | None:
+        """`None` if every group does."""
+        if self.total is not None:
+            return self.total != 0
+        return segment_sizes(self.window, None) > 0 if self.window.is_segmented else None
 
     def weighted(self, x: Array) -> Array:
         return x if self._weights is None else self._weights * x
 
-    def or_zero(self, y: Array) -> Array:
-        return y if self.total is None else masked(y, self.total != 0)
-
     def of_weighted(self, terms: Array) -> Array:
         if self.total is None:
-            return window_mean(self._window, terms, None)
-        total = window_mean(self._window, terms, None, divisor=1)
-        return self.or_zero(total / jnp.where(self.total == 0, 1.0, self.total))
+            return window_mean(self.window, terms, None)
+        total = window_mean(self.window, terms, None, divisor=1)
+        return masked(total / jnp.where(self.total == 0, 1.0, self.total), self.holds_any)
 
     def of(self, x: Array) -> Array:
         return self.of_weighted(self.weighted(x))
 
+    def corrected(self, variance: Array, correction: float) -> Array:
+        """`variance`, over the count less `correction`. Any weights are those of a mask."""
+        if not correction:
+            return variance
+        count = self.total
+        if count is None:
+            count = window_count(self.window, None, variance.ndim, variance.dtype)
+        is_enough = count > correction
+        return variance * masked(count / jnp.where(is_enough, count - correction, 1.0), is_enough)
 
-def find_moments(backend: Backend, window: Window, *operands: Any, eps: float | None) -> Moments:
+
+def find_moments(
+    backend: Backend, window: Window, *operands: Any, deviation: Deviation | None
+) -> Moments:
     """The operands are those of `moments.window_moments`."""
-    scaled = functools.partial(_with_scales, backend, window, *operands, eps=eps)
+    scaled = functools.partial(_with_scales, backend, window, *operands, deviation=deviation)
     if not backend.branches_on_data:
         return scaled()
-    found, is_right = _without_last_axis(backend, window, operands, eps)
+    found, is_right = _without_last_axis(backend, window, operands, deviation)
 
     def mended() -> Moments:
         # Each window keeps its own way, so that not even a last digit depends on the others.
@@ -102,13 +117,15 @@ def find_moments(backend: Backend, window: Window, *operands: Any, eps: float | 
 
 
 def _without_last_axis(
-    backend: Backend, window: Window, operands: Any, eps: float | None
+    backend: Backend, window: Window, operands: Any, deviation: Deviation | None
 ) -> tuple[Moments, Moments]:
     """As `_without_scales`. A CPU's sums run along the last axis, even if it has one channel."""
     x = operands[0]
-    if x.shape[-1] != 1 or any(slide.axis == x.ndim - 1 for slide in window.slides):
-        return _without_scales(backend, window, *operands, eps=eps)
-    found = _without_scales(backend, window, *jax.tree.map(lambda a: a[..., 0], operands), eps=eps)
+    if x.shape[-1] != 1 or x.ndim - 1 in window.axes or window.is_segmented:
+        return _without_scales(backend, window, *operands, deviation=deviation)
+    found = _without_scales(
+        backend, window, *jax.tree.map(lambda a: a[..., 0], operands), deviation=deviation
+    )
     return jax.tree.map(lambda a: a[..., None], found)
 
 
@@ -119,29 +136,31 @@ def _without_scales(
     weights: Array | None,
     shrunken: Array | None,
     *,
-    eps: float | None,
+    deviation: Deviation | None,
 ) -> tuple[Moments, Moments]:
     """The moments, and for each where it is right: where nothing left the dtype's range."""
     average, info = Average(window, weights), jnp.finfo(x.dtype)
     boosted = average
     if weights is not None and average.total is not None and shrunken is not None:
         # For speed, this is kept out of the sums: JAX 0.10.2 is slow at a product of three.
-        larger = backend.after_sum(weights * _WEIGHT_BOOST)
-        boosted = Average(window, larger, average.total * _WEIGHT_BOOST)
-    if eps is None:
+        larger = backend.after_sum(weights * _BOOST)
+        boosted = Average(window, larger, average.total * _BOOST)
+    if deviation is None:
         found = Moments(boosted.of(x))
         is_right = jnp.isfinite(found.mean)
     else:
-        found, is_right = _about_a_rough_mean(backend, boosted, x, eps)
+        found, is_right = _about_a_rough_mean(backend, boosted, x, deviation)
         assert found.std is not None
         least = math.sqrt(float(info.tiny) / float(info.eps) * window.size)
         is_right &= jnp.isfinite(found.mean + found.std) & (found.std > least)
         is_right &= (found.mean == 0) | (jnp.abs(found.mean) > least)
+    if (holds_any := average.holds_any) is not None:
+        is_right |= ~holds_any
     if (total := average.total) is None:
         return found, jax.tree.map(lambda _: is_right, found)
-    weights_fit = (total == 0) | ((total >= 0.5) & (total < info.max / _WEIGHT_BOOST))
+    weights_fit = (total == 0) | ((total >= 0.5) & (total < info.max / _BOOST))
     weights_fit &= True if shrunken is None else ~jnp.isnan(shrunken)
-    is_right = weights_fit & (is_right | (total == 0))
+    is_right &= weights_fit
     flags = jax.tree.map(lambda _: is_right, found)
     scale = _scale_into(total, 0.5, window.size)
     return (
@@ -151,15 +170,19 @@ def _without_scales(
 
 
 def _about_a_rough_mean(
-    backend: Backend, average: Average, x: Array, eps: float
+    backend: Backend, average: Average, x: Array, deviation: Deviation
 ) -> tuple[Moments, Array]:
     """As `_in_units`, with one reading of `x` less; and where that costs no digit."""
-    rough = _settled(backend, average.of(x))
-    rest, squares = average.of(x - rough), average.of(jnp.square(x - rough))
+    (eps, correction), rough = deviation, _settled(backend, average.of(x))
+    distance = (x - to_members(average.window, rough)) * _BOOST
+    boosted_rest = average.of(distance)
+    rest, squares = boosted_rest / _BOOST, average.of(jnp.square(distance)) / _BOOST**2
     mean, rounding = _in_two_parts(backend, rough, rest)
-    variance = jnp.maximum(squares - rest * rest, 0)
+    variance = average.corrected(jnp.maximum(squares - rest * rest, 0), correction)
     std = _exact_if_constant(average, jnp.sqrt(variance + eps), variance, eps)
-    is_accurate = _SAFE_RATIO * rest * rest <= squares + eps
+    is_accurate = average.corrected(_SAFE_RATIO * rest * rest - squares, correction) <= eps
+    # A mean below the smallest float is lost, and with it the digits of distances that small.
+    is_accurate &= (mean != 0) | (boosted_rest == 0)
     return Moments(mean, std, rounding=rounding * scale_of_results(mean, std)), is_accurate
 
 
@@ -189,7 +212,7 @@ def scale_of_results(mean: Array, std: Array) -> Array:
 
 def _exact_if_constant(average: Average, std: Array, variance: Array, eps: float) -> Array:
     """`std`, but exactly the root of `eps` with no variance, and 0 where nothing counts."""
-    return average.or_zero(jnp.where(variance == 0, math.sqrt(eps), std))
+    return masked(jnp.where(variance == 0, math.sqrt(eps), std), average.holds_any)
 
 
 def _with_scales(
@@ -199,28 +222,34 @@ def _with_scales(
     weights: Array | None,
     shrunken: Array | None,
     *,
-    eps: float | None,
+    deviation: Deviation | None,
 ) -> Moments:
-    if eps is None:
+    if deviation is None:
         assert weights is not None and shrunken is not None
         return _mean_with_scales(window, x, weights, shrunken)
     scale = None
     if weights is not None and shrunken is not None:
         # Up as far as their sum stays below about 1, or down until the largest is about 1.
-        peak = _peak(backend, window, weights)
+        peak = jnp.maximum(peak_of(window, weights), 0)
         scale = _scale_into(peak, 1 / jnp.asarray(window.size * 1.0, x.dtype), 1.0)
         scale = jnp.where(jnp.isnan(shrunken), shrunken, scale)
-        weights *= scale
+        weights *= to_members(window, scale)
     average = Average(window, weights)
     if weights is not None:
         # An element without weight must not set the scale. This is not a boolean: XLA turns a
         # product with one into a select, which would hide a NaN (JAX 0.10.2 and 0.12.1).
         x *= jnp.abs(jnp.sign(weights))
-    peak = jnp.maximum(_peak(backend, window, jnp.abs(x)), math.sqrt(eps))
-    unit, shrink = power_of_two_below(peak / _SCALED_PEAK), shrinking(window, x)
+    peak = peak_of(window, jnp.abs(x))
+    unit = power_of_two_below(jnp.maximum(peak, math.sqrt(deviation.eps)) / _SCALED_PEAK)
+    shrink = shrinking(window, x)
     # This needs no peak, so one reading of `x` can give both.
-    rough = finite(average.of(x * shrink) * exact_reciprocal(shrink)) * exact_reciprocal(unit)
-    found = _in_units(backend, average, x, _settled(backend, rough), unit, eps)
+    rough = finite(average.of(x * shrink) * exact_reciprocal(shrink))
+    if window.is_segmented:
+        # However long a constant segment is, its distances from this are exactly 0.
+        near = peak * (1 - _ROUNDINGS_IN_A_LONG_SUM * jnp.finfo(x.dtype).eps)
+        rough = jnp.where(jnp.abs(rough) >= near, jnp.sign(rough) * peak, rough)
+    rough *= exact_reciprocal(unit)
+    found = _in_units(backend, average, x, _settled(backend, rough), unit, deviation)
     if average.total is None:
         return found
     scale = jnp.ones_like(average.total) if scale is None else scale
@@ -235,15 +264,17 @@ def _scale_into(size: Array, low: Any, high: Any) -> Array:
 
 
 def _in_units(
-    backend: Backend, average: Average, x: Array, rough: Array, unit: Array, eps: float
+    backend: Backend, average: Average, x: Array, rough: Array, unit: Array, deviation: Deviation
 ) -> Moments:
     """The mean and the deviation, by way of `x / unit`, whose mean is near `rough`."""
-    scale = exact_reciprocal(unit)
+    (eps, correction), scale = deviation, exact_reciprocal(unit)
+    back = functools.partial(to_members, average.window)
     # Distances are taken from the mean, because the difference of two large means would lose a
     # small variance. The mean's own rounding may be as large as the deviation, so it comes in two
     # parts: a rough value, and the mean distance from that.
-    centre, rounding = _in_two_parts(backend, rough, average.of(x * scale - rough))
-    variance = average.of(jnp.square(x * scale - centre - rounding))
+    centre, rounding = _in_two_parts(backend, rough, average.of(x * back(scale) - back(rough)))
+    variance = average.of(jnp.square(x * back(scale) - back(centre) - back(rounding)))
+    variance = average.corrected(variance, correction)
     # Given a constant, JAX 0.10.2 squares the scale first, which may overflow; 0.12.1 does not.
     floor = not_folded(jnp.asarray(math.sqrt(eps), x.dtype)) * scale
     std = jnp.sqrt(variance + jnp.square(floor)) * unit
@@ -262,9 +293,9 @@ def shrinking(window: Window, x: Array) -> Array:
 
 def _mean_with_scales(window: Window, x: Array, weights: Array, shrunken: Array) -> Moments:
     """By two sums in one reading of `x`: the first cannot vanish, the second cannot overflow."""
-    total, shrink = total_weight(window, weights), shrinking(window, x)
+    total, shrink = group_sum(window, weights), shrinking(window, x)
     scale = jnp.where(jnp.isnan(shrunken), shrunken, _scale_into(finite(total), 0.5, 1.0))
     total = jnp.where(jnp.isinf(total), shrunken * (scale / shrink), total * scale)
-    average = Average(window, weights * scale, total)
-    first, second = average.of(x * _WEIGHT_BOOST) / _WEIGHT_BOOST, average.of(x * shrink) / shrink
+    average = Average(window, weights * to_members(window, scale), total)
+    first, second = average.of(x * _BOOST) / _BOOST, average.of(x * shrink) / shrink
     return Moments(jnp.where(jnp.isfinite(first), first, second), total=total, weight_scale=scale)

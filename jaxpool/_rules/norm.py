@@ -75,32 +75,30 @@ class _Saved(NamedTuple):
     total: Array
 
 
-_Static = tuple[Window, Norm]
+# What has no gradient: the window, which may hold ids, and the mask.
+Fixed = tuple[Window, Array | None]
 
 
 def window_norm(window: Window, norm: Norm, x: Array, p: Array, mask: Array | None) -> Array:
     """`norm` of each window. `p` has the rank of `x`, and the dtype of sums, as the result does."""
     x = x.astype(dtypes.mean_dtype(x.dtype))
     x, p, *masks = placed_alike(x, p, *([] if mask is None else [mask]))
-    static = (window.global_if_possible(), norm)
-    return norm_rule(static, (x, p), next(iter(masks), None))[0]
+    return norm_rule(norm, (x, p), (window.global_if_possible(), next(iter(masks), None)))[0]
 
 
 @replaceable
-def norm_rule(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> Any:
-    return _norm_in_both_modes(static, operands, mask)
+def norm_rule(norm: Norm, operands: tuple[Array, ...], fixed: Fixed) -> Any:
+    return _norm_in_both_modes(norm, operands, fixed)
 
 
-def norm_value(static: _Static, operands: tuple[Array, ...], mask: Array | None) -> Any:
-    window, norm = static
+def norm_value(norm: Norm, operands: tuple[Array, ...], fixed: Fixed) -> Any:
+    window, mask = fixed
     return _norm_of_windows(window, *operands, mask, norm=norm)[0], None
 
 
-def norm_tangent(
-    static: _Static, operands: tuple[Array, ...], mask: Array | None, moves: Any
-) -> Array:
+def norm_tangent(norm: Norm, operands: tuple[Array, ...], fixed: Fixed, moves: Any) -> Array:
     """What the tangents of `x` and `p` do to each window. One that stands still is `None`."""
-    (window, norm), (_, saved) = static, _norm_forward(static, operands, mask)
+    _, (window, saved) = _norm_forward(norm, operands, fixed)
     parts = [
         operation(window, move, *saved, norm=norm)[0]
         for operation, move in zip((_collect_slopes, _times_slope_in_p), moves, strict=True)
@@ -114,23 +112,23 @@ def sum_of_slopes(
 ) -> Array:
     """Each window's sum of `move * kernel.slope(x, kernel.scale(peak), p)`."""
     # With a total of 1 and no divisor, the window's own share is 1.
-    return _collect_slopes(window, move, x, p, None, peak, jnp.ones_like(peak), norm=Norm(kernel))[
-        0
-    ]
+    total = jnp.ones_like(peak)
+    return _collect_slopes(window, move, x, p, None, peak, total, norm=Norm(kernel))[0]
 
 
 def _norm_forward(
-    static: _Static, operands: tuple[Array, ...], mask: Array | None
-) -> tuple[tuple[Array, None], _Saved]:
-    (window, norm), (x, p) = static, operands
+    norm: Norm, operands: tuple[Array, ...], fixed: Fixed
+) -> tuple[tuple[Array, None], tuple[Window, _Saved]]:
+    (x, p), (window, mask) = operands, fixed
     y, peak, total = _scaled_norm(window, x, p, mask, norm=norm)
-    return (y, None), _Saved(x, p, mask, peak, total)
+    return (y, None), (window, _Saved(x, p, mask, peak, total))
 
 
 def _norm_backward(
-    static: _Static, saved: _Saved, grads: tuple[Array, None]
+    norm: Norm, kept: tuple[Window, _Saved], grads: tuple[Array, None]
 ) -> tuple[tuple[Array, Array], None]:
-    (window, norm), (grad, _), p = static, grads, saved.p
+    (window, saved), (grad, _) = kept, grads
+    p = saved.p
     (grad_x,) = _spread_slopes(window, grad, *saved, norm=norm)
     (grad_p,) = _times_slope_in_p(window, grad, *saved, norm=norm)
     shared = [axis for axis, n in enumerate(p.shape) if n == 1]
@@ -267,7 +265,7 @@ def _scaled_norm(
     peak, total = _in_one_reading(*arguments) or _peak_and_total(*arguments)
     y = _finished(window, p, mask, norm, peak, total)
     peak = peak.astype(dtypes.compare_dtype(x.dtype))
-    if norm.kernel.absent == -np.inf:
+    if norm.kernel.absent == -np.inf or window.is_segmented:
         # `jax_debug_infs` would report an empty window's peak. Its total is 0, so any other serves.
         peak = jnp.where(peak == -np.inf, jnp.finfo(peak.dtype).max, peak)
     return [y, peak, total]

@@ -34,8 +34,8 @@ def refined_norm(
     logs = _logs(norm.kernel, jnp.where(has_log, lax.stop_gradient(x), neutral))
     is_near = has_log & (jnp.abs(p * logs) <= 1)
     operands = jnp.where(is_near, x, neutral), p, mask
-    rule = functools.partial(_tangent, window, norm.kernel)
-    y = with_tangent_rule(_value(window, norm.kernel, *operands), rule, *operands)
+    rule = functools.partial(_tangent, norm.kernel)
+    y = with_tangent_rule(_value(window, norm.kernel, *operands), rule, *operands, window)
     return jnp.where(window_any(window, masked(~is_near, mask)), rough, y)
 
 
@@ -52,9 +52,9 @@ def _value(window: Window, kernel: Kernel, x: Array, p: Array, mask: Array | Non
     return zero_if_empty(window, jnp.exp(y) if isinstance(kernel, Power) else y, mask)
 
 
-def _tangent(window: Window, kernel: Kernel, moves: Any, operands: Any, y: Array) -> Array:
+def _tangent(kernel: Kernel, moves: Any, operands: Any, y: Array) -> Array:
     """An element's slope is the kernel's, with `y` for a scale, over the count."""
-    x, p, mask = operands
+    x, p, mask, window = operands
     x, p = placed_alike(x if mask is None else jnp.where(mask, x, kernel.absent), p)
     kernel, held = PowerAtAnyScale() if isinstance(kernel, Power) else kernel, lax.stop_gradient(y)
     total = sum_of_slopes(window.global_if_possible(), kernel, moves[0], x, p, held)

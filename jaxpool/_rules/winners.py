@@ -1,4 +1,4 @@
-"""The `custom_vjp` of every maximum, over windows or segments: the gradient goes to the winners."""
+"""The `custom_vjp` of every maximum and minimum: the gradient goes to the winners."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -20,11 +20,11 @@ class Extremum(NamedTuple):
 
 
 class Search(Protocol):
-    """How one kind of pool finds its winners. `members` are its arrays that have no gradient."""
+    """How a pool finds its winners. It is a pytree, since its window may hold ids."""
 
-    def value(self, x: Array, members: Any, ties: str) -> Array: ...
+    def value(self, x: Array, mask: Array | None, ties: str) -> Array: ...
 
-    def find(self, x: Array, members: Any, ties: str) -> tuple[Array, list[Array]]:
+    def find(self, x: Array, mask: Array | None, ties: str) -> tuple[Array, list[Array]]:
         """The value, and what the backward pass needs."""
 
     def indices(self, saved: list[Array]) -> Array:
@@ -34,36 +34,43 @@ class Search(Protocol):
 
 
 class _Static(NamedTuple):
-    search: Search
     ties: str
     with_indices: bool
 
 
+_Fixed = tuple[Search, Array | None]
+_Saved = tuple[Search, list[Array]]
+
+
 @replaceable
-def extremum(search: Search, x: Array, members: Any, ties: str, with_indices: bool) -> Extremum:
+def extremum(
+    search: Search, x: Array, mask: Array | None, ties: str, with_indices: bool
+) -> Extremum:
     rule = _extremum_in_both_modes if dtypes.is_float(x.dtype) else _value
-    return Extremum(*rule(_Static(search, ties, with_indices), (x,), members))
+    return Extremum(*rule(_Static(ties, with_indices), (x,), (search, mask)))
 
 
-def _value(static: _Static, operands: tuple[Array, ...], members: Any) -> tuple[Array, Any]:
+def _value(static: _Static, operands: tuple[Array, ...], fixed: _Fixed) -> tuple[Array, Any]:
     if static.with_indices:
-        return _forward(static, operands, members)[0]
-    return static.search.value(operands[0], members, static.ties), None
+        return _forward(static, operands, fixed)[0]
+    search, mask = fixed
+    return search.value(operands[0], mask, static.ties), None
 
 
 def _forward(
-    static: _Static, operands: tuple[Array, ...], members: Any
-) -> tuple[tuple[Array, Array | None], list[Array]]:
-    (search, ties, with_indices), (x,) = static, operands
-    y, saved = search.find(x, members, ties)
+    static: _Static, operands: tuple[Array, ...], fixed: _Fixed
+) -> tuple[tuple[Array, Array | None], _Saved]:
+    (ties, with_indices), (x,), (search, mask) = static, operands, fixed
+    y, bits = search.find(x, mask, ties)
     if not with_indices:
-        return (y, None), saved
-    first = saved if ties == "first" else search.find(x, members, "first")[1]
-    return (y, search.indices(first)), saved
+        return (y, None), (search, bits)
+    first = bits if ties == "first" else search.find(x, mask, "first")[1]
+    return (y, search.indices(first)), (search, bits)
 
 
-def _backward(static: _Static, saved: list[Array], grads: Any) -> tuple[tuple[Array], None]:
-    return (static.search.spread(grads[0], saved, static.ties),), None
+def _backward(static: _Static, saved: _Saved, grads: Any) -> tuple[tuple[Array], None]:
+    search, bits = saved
+    return (search.spread(grads[0], bits, static.ties),), None
 
 
 _extremum = jax.custom_vjp(_value, nondiff_argnums=(0,))

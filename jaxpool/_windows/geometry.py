@@ -216,3 +216,23 @@ class WholeAxis:
 
     def tap_counts(self, *, with_padding: bool) -> int:
         return self.length
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentAxis:
+    """`count` segments, whose elements are named at run time. Both numbers may be symbolic."""
+
+    axis: int
+    length: int
+    count: int
+
+    is_global = False
+
+    @property
+    def is_symbolic(self) -> bool:
+        return not isinstance(self.length, int)
+
+    @property
+    def size(self) -> int:
+        """The most that a segment can hold, but never 0."""
+        return jax.core.max_dim(self.length, 1)

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpool._windows.geometry import Bins, Slide, WholeAxis, ceil_div
-from jaxpool._windows.stencils import Grid, Lookup, Stencil, Whole
+from jaxpool._windows.geometry import Bins, SegmentAxis, Slide, WholeAxis, ceil_div
+from jaxpool._windows.stencils import Grid, Lookup, Segmented, Stencil, Whole
 from jaxpool._windows.window import Window
 
 MOST_TAPS = 16
@@ -64,6 +64,9 @@ class Plan:
         self.has_gaps = False
         self._levels = itertools.count(1)
 
+        if isinstance(window.slides[0], SegmentAxis):
+            self._add(0, _OUTPUT, Segmented(window.slides[0], window.ids))
+            return
         whole = tuple(s for s in window.slides if isinstance(s, WholeAxis))
         if whole:
             self._add(0, _OUTPUT, Whole(whole))
@@ -71,7 +74,7 @@ class Plan:
         slides = [
             s.trimmed() if isinstance(s, Slide) else s
             for s in window.slides
-            if not isinstance(s, WholeAxis)
+            if isinstance(s, Slide | Bins)
         ]
         even = tuple(s for s in slides if isinstance(s, Slide))
         if len(even) == len(slides) and (at_once or window.is_symbolic or _one_pass_serves(even)):
@@ -142,7 +145,7 @@ _cached_plan = functools.lru_cache(maxsize=256)(Plan)
 
 
 def plan_for(window: Window, *, at_once: bool = False, any_order: bool = False) -> Plan:
-    return _cached_plan(window, at_once, any_order)
+    return (Plan if window.is_segmented else _cached_plan)(window, at_once, any_order)
 
 
 def _stages(slides: list[Slide | Bins], *, any_order: bool) -> list[_Stage]:

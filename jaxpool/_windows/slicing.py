@@ -1,7 +1,9 @@
-"""Slices and pads along named axes."""
+"""Slices, pads and gathers along named axes."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array, lax
 
@@ -47,3 +49,21 @@ def cut(x: Array, ranges: dict[int, range]) -> Array:
     # (JAX 0.10.2 and 0.12.1).
     steps = [1 if r is None or len(r) == 1 else r.step for r in kept]
     return lax.slice(x, starts, stops, steps)
+
+
+def sharding_across(axis: int, x: Array, places: Array) -> jax.NamedSharding | None:
+    """For the result of a scatter or a gather along `axis`; `None` if neither array is sharded."""
+    shardings = [jax.typeof(array).sharding for array in (x, places)]
+    mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
+    if mesh is None:
+        return None
+    own, others = ([*s.spec[:axis], None, *s.spec[axis + 1 :]] for s in shardings)
+    spec = own if any(own) else others
+    return jax.NamedSharding(mesh, jax.P(*spec))
+
+
+def placed_by_the_compiler(
+    step: Callable[..., Array], sharding: jax.NamedSharding | None
+) -> Callable[..., Array]:
+    """On an explicit mesh, JAX does not say how the result of a scatter or a gather lies."""
+    return step if sharding is None else jax.sharding.auto_axes(step, out_sharding=sharding)

@@ -1,12 +1,13 @@
-"""The three shapes that one pass can have: which elements each of its windows holds."""
+"""The shapes that one pass can have: which elements each of its windows holds."""
 
 import dataclasses
 import itertools
 import math
 
 import numpy as np
+from jax import Array
 
-from jaxpool._windows.geometry import Slide, WholeAxis
+from jaxpool._windows.geometry import SegmentAxis, Slide, WholeAxis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,4 +92,12 @@ class Whole:
         return math.prod(slide.length for slide in self.slides)
 
 
-Stencil = Grid | Lookup | Whole
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segmented:
+    """The elements that share an id. See `Window.ids`."""
+
+    slide: SegmentAxis
+    ids: Array
+
+
+Stencil = Grid | Lookup | Whole | Segmented

@@ -1,4 +1,4 @@
-"""The one frozen, hashable value that a pool's arguments are parsed into."""
+"""The one frozen value that a pool's arguments are parsed into."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpool._arguments import checks
-from jaxpool._windows.geometry import Bins, Slide, WholeAxis, ceil_div, is_long_enough
+from jaxpool._windows.geometry import Bins, SegmentAxis, Slide, WholeAxis, ceil_div, is_long_enough
 
 _PADDINGS = ("VALID", "SAME", "SAME_LOWER", "CAUSAL")
 _LONGEST_AXIS = _MOST_OUTPUTS = 2**31
@@ -19,14 +19,22 @@ _LONGEST_AXIS = _MOST_OUTPUTS = 2**31
 _LONGEST_TABLE = 2**27
 
 
+AlongAxis = Slide | Bins | WholeAxis | SegmentAxis
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Window:
     """The windows along each pooled axis, in the order of `axes`.
 
-    It knows nothing of the other axes, so their lengths may be symbolic.
+    It knows nothing of the other axes, so their lengths may be symbolic. It is a pytree whose
+    only leaf is `ids`. Without those it can be hashed, and be a static argument too.
     """
 
-    slides: tuple[Slide | Bins | WholeAxis, ...]
+    slides: tuple[AlongAxis, ...] = dataclasses.field(metadata={"static": True})
+    # For a `SegmentAxis`: each element's segment, as int32 of the input's rank, with length 1 after
+    # the axis. Padding is `count`, and an id past the last segment is `count + 1`.
+    ids: Any = None
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -48,8 +56,36 @@ class Window:
     def is_symbolic(self) -> bool:
         return any(slide.is_symbolic for slide in self.slides)
 
+    @property
+    def is_segmented(self) -> bool:
+        return isinstance(self.slides[0], SegmentAxis)
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether the windows are *groups*: whole axes, or segments."""
+        return isinstance(self.slides[0], WholeAxis | SegmentAxis)
+
+    def without_ids(self) -> "Window":
+        return self if self.ids is None else Window(self.slides)
+
+    def members(self, mask: Array | None) -> Array | None:
+        """`mask`, less the elements that are in no segment."""
+        if not self.is_segmented:
+            return mask
+        is_kept = self.ids < self.counts[0]
+        return is_kept if mask is None else is_kept & mask
+
+    def has_id_past_the_end(self) -> Array:
+        """For each row, with length 1 along the axis."""
+        return (self.ids > self.counts[0]).any(self.axes, keepdims=True)
+
+    def pooled(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the result, for an input of `shape`."""
+        counts = dict(zip(self.axes, self.counts, strict=True))
+        return tuple(counts.get(axis, n) for axis, n in enumerate(shape))
+
     def shifted(self) -> "Window":
-        """The same windows, in an array with one more axis in front."""
+        """The same windows, without ids, in an array with one more axis in front."""
         return Window(tuple(dataclasses.replace(s, axis=s.axis + 1) for s in self.slides))
 
     def global_if_possible(self) -> "Window":
@@ -64,7 +100,7 @@ class Window:
         return jnp.broadcast_to(mask, [lengths.get(axis, n) for axis, n in enumerate(mask.shape)])
 
     @classmethod
-    def shared(cls, slides: Iterable[Slide | Bins | WholeAxis]) -> "Window":
+    def shared(cls, slides: Iterable[AlongAxis]) -> "Window":
         """One object for equal windows: `jit` can keep every static argument that it is shown."""
         return _first_seen(cls(tuple(slides)))
 

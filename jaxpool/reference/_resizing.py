@@ -1,4 +1,4 @@
-"""The pools that are told what to give: a size, whole axes, or segments."""
+"""The pools that are told what size to give."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpool.reference._layouts import adaptive, one_per_axis, pooled_axes, segments, whole
+from jaxpool.reference._layouts import adaptive, one_per_axis, pooled_axes
 from jaxpool.reference._loops import Index, Layout, Pool, Recipe, Window, float64
 from jaxpool.reference._rules import (
-    deviation,
-    generalised_mean,
     mean,
     picking,
-    weighted_mean,
     with_indices,
 )
 
@@ -102,145 +99,6 @@ def fractional_max_pool(
         taps = sorted(itertools.product(*ranges), key=lambda tap: [tap[axis] for axis in axes])
         windows.append(Window(output, list(taps), 0))
     return Layout(x, axes, shape, windows), picking(np.max, ties)
-
-
-@Pool
-def global_avg_pool(
-    x: ArrayLike, axes: Any, *, mask: Any = None, keepdims: bool = False, weights: Any = None
-) -> Recipe:
-    """The mean over whole axes: each element's slope is its share of the weight.
-
-    Returns:
-        What [`jaxpool.global_avg_pool`][] gives for these arguments, of the same shape, in NumPy.
-
-    Examples:
-        >>> reference.global_avg_pool([1, 3], 0, weights=[3, 1])
-        array(1.5)
-    """
-    layout = whole(x, axes, mask, keepdims)
-    return layout, weighted_mean(layout, weights)
-
-
-@Pool
-def global_stats_pool(
-    x: ArrayLike,
-    axes: Any,
-    *,
-    mask: Any = None,
-    keepdims: bool = False,
-    weights: Any = None,
-    eps: float = 1e-5,
-) -> Recipe:
-    """The mean and the standard deviation over whole axes. `.grad` takes a pair of gradients.
-
-    Returns:
-        What [`jaxpool.global_stats_pool`][] gives for these arguments, of the same shape, in NumPy.
-
-    Examples:
-        >>> reference.global_stats_pool([1, 5], 0, eps=0)
-        (array(3.), array(2.))
-    """
-    layout = whole(x, axes, mask, keepdims)
-    return layout, weighted_mean(layout, weights), deviation(layout, weights, eps)
-
-
-@Pool
-def global_max_pool(
-    x: ArrayLike, axes: Any, *, mask: Any = None, keepdims: bool = False, ties: str = "split"
-) -> Recipe:
-    """The maximum over whole axes.
-
-    Returns:
-        What [`jaxpool.global_max_pool`][] gives for these arguments, of the same shape, in NumPy.
-
-    Examples:
-        >>> reference.global_max_pool([1, 5], 0)
-        array(5.)
-    """
-    return whole(x, axes, mask, keepdims), picking(np.max, ties)
-
-
-@Pool
-def global_gem_pool(
-    x: ArrayLike,
-    axes: Any,
-    *,
-    mask: Any = None,
-    keepdims: bool = False,
-    p: ArrayLike = 3.0,
-    eps: float = 1e-6,
-) -> Recipe:
-    """The generalised mean over whole axes.
-
-    Returns:
-        What [`jaxpool.global_gem_pool`][] gives for these arguments, of the same shape, in NumPy.
-
-    Examples:
-        >>> reference.global_gem_pool([1, 7], 0, p=2)
-        array(5.)
-    """
-    layout = whole(x, axes, mask, keepdims)
-    return layout, generalised_mean(layout, p, eps)
-
-
-@Pool
-def segment_max_pool(
-    x: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mask: Any = None,
-    ties: str = "split",
-) -> Recipe:
-    """The largest of the elements that share an id.
-
-    Returns:
-        What [`jaxpool.segment_max_pool`][] gives for these arguments, of the same shape, in NumPy.
-
-    Examples:
-        >>> reference.segment_max_pool([5, 1, 5, 7], [0, 2, 0, -1], 3)
-        array([5., 0., 1.])
-    """
-    return segments(x, segment_ids, num_segments, axis, mask), picking(np.max, ties)
-
-
-def segment_max_pool_with_indices(
-    x: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mask: Any = None,
-    ties: str = "first",
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each segment's maximum and first winner, whatever `ties` is.
-
-    Returns:
-        What [`jaxpool.segment_max_pool_with_indices`][] gives for these arguments, of the same
-        shape, in NumPy.
-
-    Examples:
-        >>> reference.segment_max_pool_with_indices([5, 1, 5], [0, 1, 0], 2)
-        (array([5., 1.]), array([0, 1], dtype=int32))
-    """
-    return with_indices(segments(x, segment_ids, num_segments, axis, mask))
-
-
-@Pool
-def segment_avg_pool(
-    x: ArrayLike, segment_ids: ArrayLike, num_segments: int, *, axis: int = 0, mask: Any = None
-) -> Recipe:
-    """The mean of the elements that share an id.
-
-    Returns:
-        What [`jaxpool.segment_avg_pool`][] gives for these arguments, of the same shape, in NumPy.
-
-    Examples:
-        >>> reference.segment_avg_pool([5, 1, 2, 7], [0, 2, 0, -1], 3)
-        array([3.5, 0. , 1. ])
-    """
-    return segments(x, segment_ids, num_segments, axis, mask), mean()
 
 
 @Pool

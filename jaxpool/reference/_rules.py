@@ -32,6 +32,30 @@ def mean(count_include_pad: bool = False, divisor_override: int | None = None) -
     return rule
 
 
+def total(values: np.ndarray, _: Window) -> tuple[Any, np.ndarray]:
+    return values.sum(), np.ones(len(values))
+
+
+def at_place(place: int) -> Rule:
+    """The first element, at 0, or the last, at -1."""
+
+    def rule(values: np.ndarray, _: Window) -> tuple[Any, np.ndarray]:
+        slopes = np.zeros(len(values))
+        slopes[place] = 1
+        return values[place], slopes
+
+    return rule
+
+
+def median(ties: str) -> Rule:
+    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
+        low, low_slopes = picking(lambda v: np.sort(v)[(len(v) - 1) // 2], ties)(values, window)
+        high, high_slopes = picking(lambda v: np.sort(v)[len(v) // 2], ties)(values, window)
+        return (low + high) / 2, (low_slopes + high_slopes) / 2
+
+    return rule
+
+
 def for_window(p: ArrayLike, layout: Layout, window: Window) -> float:
     return np.broadcast_to(np.asarray(p, float), layout.x.shape)[window.elements[0]]
 
@@ -58,6 +82,27 @@ def log_mean_exp(values: np.ndarray, r: float) -> float:
     return values.max() + np.log1p(np.expm1(r * (values - values.max())).mean()) / r
 
 
+def smooth_maximum(layout: Layout, sharpness: ArrayLike) -> Rule:
+    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
+        r = for_window(sharpness, layout, window)
+        if r == np.inf:
+            return picking(np.max, "split")(values, window)
+        if np.isinf(values.max()):
+            return values.max(), softmax(values)
+        return log_mean_exp(values, r), softmax(r * (values - values.max()))
+
+    return rule
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    if np.isinf(scores.max()):
+        # The infinities share the weight, but a window of -inf has none.
+        winners = scores == np.inf
+        return winners / max(winners.sum(), 1)
+    weights = np.exp(scores - scores.max())
+    return np.where(scores == -np.inf, 0, weights / weights.sum())
+
+
 def generalised_mean(layout: Layout, p: ArrayLike, eps: float) -> Rule:
     def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
         power = for_window(p, layout, window)
@@ -73,29 +118,31 @@ def generalised_mean(layout: Layout, p: ArrayLike, eps: float) -> Rule:
     return rule
 
 
-def _shares(weights: ArrayLike | None, layout: Layout, window: Window) -> np.ndarray:
+def _shares(layout: Layout, window: Window, weights: Any, scores: Any) -> np.ndarray:
     """Each element's part of the window's whole weight; 0 if there is none."""
-    every = np.broadcast_to(np.asarray(1 if weights is None else weights, float), layout.x.shape)
-    shares = np.array([every[place] for place in window.elements])
-    return shares / (shares.sum() or 1)
+    given = scores if scores is not None else 1 if weights is None else weights
+    every = np.broadcast_to(np.asarray(given, float), layout.x.shape)
+    own = np.array([every[place] for place in window.elements])
+    return own / (own.sum() or 1) if scores is None else softmax(own)
 
 
-def weighted_mean(layout: Layout, weights: ArrayLike | None) -> Rule:
+def weighted_mean(layout: Layout, weights: Any, scores: Any) -> Rule:
     def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
-        shares = _shares(weights, layout, window)
+        shares = _shares(layout, window, weights, scores)
         return shares @ values if shares.any() else 0, shares
 
     return rule
 
 
-def deviation(layout: Layout, weights: ArrayLike | None, eps: float) -> Rule:
+def deviation(layout: Layout, weights: Any, scores: Any, eps: float, correction: float) -> Rule:
     def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
-        shares = _shares(weights, layout, window)
+        shares, count = _shares(layout, window, weights, scores), len(values)
         if not shares.any():
             return 0, shares
         # Measured from an element that counts, equal elements are exactly 0 from their mean.
         values = values - values[shares.argmax()]
         distances = values - shares @ values
+        shares = shares * (count / (count - correction) if count > correction else 0)
         std = np.sqrt(shares @ distances**2 + eps)
         return std, shares * distances / (std or 1)
 

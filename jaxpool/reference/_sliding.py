@@ -12,10 +12,11 @@ from jaxpool.reference._loops import Pool, Recipe, Window, float64
 from jaxpool.reference._rules import (
     for_window,
     generalised_mean,
-    log_mean_exp,
     mean,
+    median,
     norm_of,
     picking,
+    smooth_maximum,
     with_indices,
 )
 
@@ -208,19 +209,7 @@ def logsumexp_pool(
         array([9.])
     """
     layout = sliding(x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode)
-
-    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
-        r = for_window(sharpness, layout, window)
-        if r == np.inf:
-            return picking(np.max, "split")(values, window)
-        if np.isinf(values.max()):
-            # The infinities share the gradient, but a window of -inf has none.
-            winners = values == np.inf
-            return values.max(), winners / max(winners.sum(), 1)
-        weights = np.exp(r * (values - values.max()))
-        return log_mean_exp(values, r), weights / weights.sum()
-
-    return layout, rule
+    return layout, smooth_maximum(layout, sharpness)
 
 
 @Pool
@@ -246,14 +235,8 @@ def median_pool(
         >>> reference.median_pool([1, 90, 2, 3], 3, 1, axes=0)
         array([2., 3.])
     """
-
-    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
-        low, low_slopes = picking(lambda v: np.sort(v)[(len(v) - 1) // 2], ties)(values, window)
-        high, high_slopes = picking(lambda v: np.sort(v)[len(v) // 2], ties)(values, window)
-        return (low + high) / 2, (low_slopes + high_slopes) / 2
-
     layout = sliding(x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode)
-    return layout, rule
+    return layout, median(ties)
 
 
 @Pool

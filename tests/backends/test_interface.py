@@ -21,7 +21,6 @@ SHARED = {
     "keys",
     "lookup",
     "ranks",
-    "segments",
     "sparse",
     "taps",
 }

@@ -105,6 +105,24 @@ def test_bad_window_arguments_are_named(argument, value):
             for pool in (jaxpool.global_avg_pool, jaxpool.global_stats_pool)
             for w in [[1, -1], f32([np.nan, -1e-9]), [True, False], [1j, 1], [1, 1, 1], 1.0, "all"]
         ),
+        *(
+            ("scores", lambda s=s: jaxpool.segment_avg_pool(np.ones(2), [0, 0], 1, scores=s))
+            for s in [[True, False], [1j, 1], [1, 1, 1], 1.0, "all"]
+        ),
+        ("scores", lambda: jaxpool.segment_softmax(np.ones(2, bool), [0, 0], 1)),
+        ("weights", lambda: jaxpool.segment_stats_pool(np.ones(2), [0, 0], 1, weights=[1, -1])),
+        ("weights", lambda: jaxpool.global_avg_pool(X, 1, weights=X, scores=X)),
+        *(
+            ("correction", lambda c=c: jaxpool.global_stats_pool(X, 1, correction=c))
+            for c in [-1, np.nan, True, "1", None]
+        ),
+        ("correction", lambda: jaxpool.global_stats_pool(X, 1, weights=X, correction=1)),
+        ("correction", lambda: jaxpool.segment_stats_pool(X, [0, 0], 1, scores=X, correction=1)),
+        ("ties", lambda: jaxpool.segment_median_pool(X, [0, 0], 1, ties="last")),
+        ("mask", lambda: jaxpool.segment_last_pool(X, [0, 0], 1, mask=np.ones(2, bool))),
+        ("p", lambda: jaxpool.segment_gem_pool(X, [0, 0], 1, p=np.ones((2, 1, 1, 1)))),
+        ("sharpness", lambda: jaxpool.global_logsumexp_pool(X, 1, sharpness=0)),
+        ("axes", lambda: jax.eval_shape(lambda: jaxpool.global_median_pool(jnp.ones(2**31), 0))),
         ("eps", lambda: jaxpool.global_stats_pool(X, 1, eps=-1)),
         ("x", lambda: jaxpool.global_stats_pool(X.astype(complex), 1)),
         *(

@@ -22,7 +22,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from tiers import quick_first, slow
+from tiers import quick_first, quick_only, slow
 
 import jaxpool
 from jaxpool import reference, segment_avg_pool, segment_max_pool, segment_max_pool_with_indices
@@ -32,6 +32,21 @@ POOLS = {
     "first": ("segment_max_pool", {"ties": "first"}),
     "mean": ("segment_avg_pool", {}),
 }
+PICKING = {
+    "min": ("segment_min_pool", {}),
+    "first min": ("segment_min_pool", {"ties": "first"}),
+    "median": ("segment_median_pool", {}),
+    "first median": ("segment_median_pool", {"ties": "first"}),
+    "first element": ("segment_first_pool", {}),
+    "last element": ("segment_last_pool", {}),
+}
+ADDING = {
+    "sum": ("segment_sum_pool", {}),
+    "logsumexp": ("segment_logsumexp_pool", {}),
+    "gem": ("segment_gem_pool", {}),
+    "softmax": ("segment_softmax", {}),
+}
+EVERY = POOLS | PICKING | ADDING
 
 
 def ids_of(shape, count, seed=0):
@@ -51,7 +66,15 @@ def test_a_maximum_by_hand():
         assert (grad.tolist(), indices.tolist()) == (wanted, [0, -1, 1])
 
 
-@pytest.mark.parametrize(("pool", "how"), [(segment_max_pool, "amax"), (segment_avg_pool, "mean")])
+@pytest.mark.parametrize(
+    ("pool", "how"),
+    [
+        (segment_max_pool, "amax"),
+        (jaxpool.segment_min_pool, "amin"),
+        (segment_avg_pool, "mean"),
+        (jaxpool.segment_sum_pool, "sum"),
+    ],
+)
 def test_values_and_gradients_are_those_of_scatter_reduce(torch, pool, how):
     # torch's initial value, 0 here, would take a share of the gradient if it tied.
     x, ids = tied((60, 5)) + 0.5, np.abs(ids_of(60, 12)) // 2 * 2
@@ -64,10 +87,10 @@ def test_values_and_gradients_are_those_of_scatter_reduce(torch, pool, how):
     assert_pairs_close(got, torch_value_and_gradient(torch, theirs, x))
 
 
-@pytest.mark.parametrize("kind", POOLS)
+@pytest.mark.parametrize("kind", quick_only(EVERY, POOLS))
 @given(data=st.data())
 def test_any_packing_equals_the_reference(kind, data):
-    name, options = POOLS[kind]
+    name, options = EVERY[kind]
     shape = data.draw(st.lists(st.integers(1, 3), max_size=2))
     axis, count = data.draw(st.integers(0, len(shape))), data.draw(st.integers(1, 5))
     shape.insert(axis, data.draw(st.integers(1, 12)))
@@ -75,7 +98,7 @@ def test_any_packing_equals_the_reference(kind, data):
     ids = ids_of(data.draw(st.sampled_from([shape[axis], shape[: axis + 1]])), count, seed)
     dtype = data.draw(st.sampled_from(["float32", "float32", "bfloat16", "float16"]))
     x, mask = tied(shape, seed), None
-    if kind != "mean" and data.draw(st.booleans()):
+    if kind not in ("mean", *ADDING) and data.draw(st.booleans()):
         x = np.select([x == 2, x == -2, x == 1], [np.nan, -np.inf, np.inf], x)
     if data.draw(st.booleans()):
         mask = tied([data.draw(st.sampled_from([n, 1])) for n in shape], seed + 1) >= 0
@@ -122,9 +145,9 @@ def test_the_mean_of_integers_and_complex_numbers():
     assert_equal(segment_avg_pool(np.array([1 + 2j, 3 + 6j]), [1, 1], 2), [0, 2 + 4j])
 
 
-@pytest.mark.parametrize("kind", POOLS)
+@pytest.mark.parametrize("kind", EVERY)
 def test_no_elements_give_empty_segments(kind):
-    name, options = POOLS[kind]
+    name, options = EVERY[kind]
     assert_matches_reference(name, np.zeros((0, 3), np.float32), np.zeros(0, int), 2, **options)
 
 
@@ -196,9 +219,21 @@ def test_the_mean_is_linear():
 
 
 @slow
-@pytest.mark.parametrize(("kind", "per_element"), [("split", 1), ("first", 0), ("mean", 0)])
+@pytest.mark.parametrize(
+    ("kind", "per_element"),
+    {
+        "split": 1,
+        "first": 0,
+        "mean": 0,
+        "sum": 0,
+        "min": 1,
+        "median": 2,
+        "last element": 0,
+        "softmax": 4,
+    }.items(),
+)
 def test_memory_grows_with_elements_plus_segments(kind, per_element):
-    (name, options), length, count = POOLS[kind], 10**6, 10**4
+    (name, options), length, count = EVERY[kind], 10**6, 10**4
     x, ids = jax.ShapeDtypeStruct((length, 64), "float32"), jax.ShapeDtypeStruct((length,), "int32")
 
     def pool(x, ids):
@@ -207,4 +242,6 @@ def test_memory_grows_with_elements_plus_segments(kind, per_element):
     saved = jaxpool.saved_for_backward(pool, x, ids).nbytes
     assert saved <= per_element * x.size + 4 * length + 4 * count * 64
     step = jax.jit(lambda x, ids: value_and_gradient(lambda x: pool(x, ids), x))
-    assert step.lower(x, ids).compile().memory_analysis().temp_size_in_bytes < 3 * 4 * x.size
+    # A median has the input as integers too.
+    copies = 3 + (kind == "median")
+    assert step.lower(x, ids).compile().memory_analysis().temp_size_in_bytes < copies * 4 * x.size

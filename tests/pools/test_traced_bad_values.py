@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_equal, f32
+from helpers import assert_close, assert_equal, f32, value_and_gradient
 from jax.experimental import checkify
 from tiers import quick_only
 
@@ -38,6 +38,18 @@ CASES = {
     "segment max": (by_ids(jaxpool.segment_max_pool), IDS, [3, 2]),
     "segment max, first": (by_ids(jaxpool.segment_max_pool, ties="first"), IDS, [3, 2]),
     "segment mean": (by_ids(jaxpool.segment_avg_pool), IDS, [3, 1.5]),
+    "segment sum": (by_ids(jaxpool.segment_sum_pool), IDS, [3, 3]),
+    "segment min": (by_ids(jaxpool.segment_min_pool), IDS, [3, 1]),
+    "segment median": (by_ids(jaxpool.segment_median_pool), IDS, [3, 1.5]),
+    "segment first": (by_ids(jaxpool.segment_first_pool), IDS, [3, 1]),
+    "segment last": (by_ids(jaxpool.segment_last_pool), IDS, [3, 2]),
+    "segment gem": (by_ids(jaxpool.segment_gem_pool, p=2), IDS, [3, 2.5**0.5]),
+    "segment attention": (by_ids(jaxpool.segment_avg_pool, scores=f32([[0]])), IDS, [3, 1.5]),
+    "segment deviation": (
+        lambda *a: by_ids(jaxpool.segment_stats_pool, eps=0)(*a)[1],
+        IDS,
+        [0, 0.5],
+    ),
     "unpool, too high": (unpool, np.array([[0, 1, -1, 4], [0, 1, 2, 5]]), [1, 2, 0, 0, 40]),
     "unpool, too low": (unpool, np.array([[0, 1, -1, 4], [0, 1, 2, -2]]), [1, 2, 0, 0, 40]),
     "unpool, unsigned": (unpool, np.uint32([[0, 1, 2, 4], [0, 1, 2, 2**32 - 1]]), [1, 2, 3, 0, 40]),
@@ -86,6 +98,13 @@ def test_checkify_reports_a_bad_row_and_no_good_one(name):
     checked = jax.jit(checkify.checkify(pool, errors))
     assert checked(x, other)[0].get() is not None
     assert checked(x, other[[0, 0]])[0].get() is None
+
+
+@pytest.mark.parametrize("name", ["segment_softmax", "segment_logsumexp_pool"])
+def test_a_bad_id_spoils_the_row_of_an_exponential(name):
+    pool = by_ids(getattr(jaxpool, name))
+    for result in jax.jit(lambda x, ids: value_and_gradient(lambda x: pool(x, ids), x))(X, IDS):
+        assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
 
 
 def test_integers_that_cannot_be_nan_are_the_lowest_integer():

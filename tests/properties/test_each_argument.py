@@ -10,11 +10,12 @@ import pytest
 from helpers import assert_close, assert_equal, weights
 from jax import lax
 from jax.sharding import AxisType
-from table import FIRST_ROWS
+from table import FIRST_ROWS, SCORED_ROWS
 from tiers import slow
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
+ROWS = FIRST_ROWS | SCORED_ROWS
 SHAPE = (2, 7, 7, 3)
 QUICK = {("global_avg_pool", ("x",)), ("max_unpool", ("y",))}
 
@@ -32,8 +33,9 @@ each_subset = pytest.mark.parametrize(
             id=f"{function}-{'+'.join(subset)}",
             marks=() if (function, subset) in QUICK else slow,
         )
-        for function, row in FIRST_ROWS.items()
+        for function, row in ROWS.items()
         for subset in subsets(row.every_array)
+        if function in FIRST_ROWS or "scores" in subset
     ],
 )
 
@@ -45,7 +47,7 @@ def floats_of(arrays):
 @functools.cache
 def example(function, redrawn=()):
     """The function's arrays, some with other values; its results; and their gradients."""
-    row = FIRST_ROWS[function]
+    row = ROWS[function]
     arrays = row.draw(row.every_array, SHAPE) | row.draw(redrawn, SHAPE, seed=1)
     values, indices = row.wanted(**arrays)
 
@@ -88,7 +90,7 @@ def assert_right(got, wanted):
 
 @each_subset
 def test_any_arguments_may_be_traced_and_differentiated_in_either_mode(function, subset):
-    row, (arrays, *wanted) = FIRST_ROWS[function], example(function)
+    row, (arrays, *wanted) = ROWS[function], example(function)
     tangents = floats_of(row.draw(subset, SHAPE, seed=2))
 
     @jax.jit
@@ -121,7 +123,7 @@ def parted(arrays, subset):
 @each_subset
 def test_gradients_per_example_where_the_other_arguments_are_shared(function, subset):
     arrays, wanted = two_examples(function, subset)
-    each = jax.vmap(lambda a, b: results_and_gradients(FIRST_ROWS[function], a | b), (0, None))
+    each = jax.vmap(lambda a, b: results_and_gradients(ROWS[function], a | b), (0, None))
     assert_right(jax.jit(each)(*parted(arrays, subset)), wanted)
 
 
@@ -152,7 +154,7 @@ def test_a_shared_argument_collects_the_gradient_of_every_example(function, subs
     arrays, (results, grads) = two_examples(function, subset)
 
     def pool(**arrays):
-        return mapped(lambda a, b: FIRST_ROWS[function](**a, **b), *parted(arrays, subset))
+        return mapped(lambda a, b: ROWS[function](**a, **b), *parted(arrays, subset))
 
     step = jax.jit(lambda arrays: results_and_gradients(pool, arrays, extra_axes=1))
     got = step(arrays) if mapped is by_scan else on_a_mesh(step, arrays, subset)
@@ -168,5 +170,5 @@ def on_a_mesh(step, arrays, sharded):
 @each_subset
 def test_any_arguments_may_have_a_sharded_batch(function, subset):
     arrays, *wanted = example(function)
-    step = jax.jit(functools.partial(results_and_gradients, FIRST_ROWS[function]))
+    step = jax.jit(functools.partial(results_and_gradients, ROWS[function]))
     assert_right(on_a_mesh(step, arrays, subset), wanted)

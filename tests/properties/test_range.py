@@ -20,6 +20,7 @@ from jaxpool._primitive import operation
 
 _OVERLAPPING = {"window_shape": (3, 3), "strides": 1, "padding": 1}
 _LONG = {"window_shape": 19, "strides": 5, "padding": 9, "axes": -2}
+_PACKED = {"num_segments": 5, "axis": -2}
 # The table's reducer squares its input, and its range is the user's affair. The rest are the ways
 # through the rules that the table does not take, and GeM with no floor to hide small input.
 ROWS = {name: row for name, row in TABLE.items() if name != "custom"} | {
@@ -35,9 +36,21 @@ ROWS = {name: row for name, row in TABLE.items() if name != "custom"} | {
     "deviation": Row("global_stats_pool", eps=0, axes=(-3, -2)),
     "deviation of rows": Row("global_stats_pool", eps=0, axes=-2),
     "deviation weighted": Row("global_stats_pool", "weights", eps=0, axes=-2),
+    "deviation corrected": Row("global_stats_pool", "mask", eps=0, correction=1, axes=-2),
+    "global avg scored": Row("global_avg_pool", "scores", axes=-2),
+    "segment deviation": Row("segment_stats_pool", eps=0, correction=1, **_PACKED),
+    "segment deviation weighted": Row("segment_stats_pool", "weights", eps=0, **_PACKED),
+    "segment avg weighted": Row("segment_avg_pool", "weights", **_PACKED),
+    "segment gem traced": Row("segment_gem_pool", "p", eps=0, **_PACKED),
 }
 FLOAT32 = np.finfo(np.float32)
 _SCALED = ["deviation of rows", "deviation weighted", "global avg weighted", "gem 2", "gem traced"]
+_SCALED += [
+    "segment deviation",
+    "segment deviation weighted",
+    "segment avg weighted",
+    "segment avg scored",
+]
 
 
 def planes(size, noise, dtype):
@@ -134,8 +147,10 @@ def check(name, dtype, wrap=lambda pool: pool):
 
         # Terms of this size may cancel. A logarithm near 0 is the difference of two near 1.
         atol = 2e-6 * (per_channel(np.ptp, x) + ("sharpness" in row.parameters))
-        # As in `jnp.mean`, the sum of a plain average must fit the float that it is taken in.
-        is_a_sum = "avg" in row.function and "weights" not in arrays
+        atol = 0 if row.input == "scores" else atol
+        # As in `jnp.mean`, a plain sum must fit the float that it is taken in.
+        is_weighted = bool({"weights", "scores"} & set(arrays))
+        is_a_sum = row.function.endswith(("avg_pool", "_sum_pool")) and not is_weighted
         may_overflow = is_a_sum & (per_channel(np.sum, abs(x)) > FLOAT32.max)
         for got, wanted in zip([*got_values, *forward(arrays)], values * 2, strict=True):
             assert_accurate(got, wanted, atol, dtype, f"The value {what}", may_overflow)

@@ -101,6 +101,7 @@ def test_each_of_our_pools_is_one_site_under_its_own_name():
     wanted = {"custom": "pool", "max with indices": "max_pool_with_indices"}
     wanted["adaptive indices"] = "adaptive_max_pool_with_indices"
     wanted["segment indices"] = "segment_max_pool_with_indices"
+    wanted["segment softmax"] = "segment_softmax"
     x = jax.ShapeDtypeStruct((2, 8, 8, 3), "float32")
     for name, pool in EVERY.items():
         words = name.split()[: 1 + name.startswith(("adaptive", "global", "segment"))]

@@ -40,11 +40,12 @@ from jaxpool._backends.cpu.winners import WinnerLoops
 from jaxpool._backends.interface import SUM, Backend, Loops, Monoid, Term, Weighing, extreme
 from jaxpool._backends.lookup import LookupLoops
 from jaxpool._backends.portable import PORTABLE, GridLoops
+from jaxpool._backends.segment_loops import SegmentLoops
 from jaxpool._backends.taps import TapLoops, Visit
 from jaxpool._backends.whole import WholeLoops
 from jaxpool._windows.geometry import is_surely_at_least
 from jaxpool._windows.plan import Pass
-from jaxpool._windows.stencils import Grid, Lookup, Whole
+from jaxpool._windows.stencils import Grid, Lookup, Segmented, Whole
 
 _EXACT_IN_FLOAT32 = 2**24
 _FEWEST_LANES = 32
@@ -277,6 +278,14 @@ class _WholeLoopsOnOneCpu(CpuWholeLoops):
         return super().reduce(x, monoid)
 
 
+class _CpuSegmentLoops(SegmentLoops):
+    isolate = staticmethod(in_own_loop)
+
+
+class _SegmentLoopsOnOneCpu(_CpuSegmentLoops):
+    scatter_keeps_nan = may_branch = True
+
+
 class _GridLoopsOnOneCpu(WinnerLoops, CpuGridLoops):
     def __init__(self, grid: Grid, pass_: Pass) -> None:
         super().__init__(grid)
@@ -302,11 +311,15 @@ class _CpuBackend(Backend):
 
 
 CPU = _CpuBackend(
-    {Grid: CpuGridLoops, Lookup: CpuLookupLoops, Whole: _WholeLoopsOnOneCpu},
+    {
+        Grid: CpuGridLoops,
+        Lookup: CpuLookupLoops,
+        Whole: _WholeLoopsOnOneCpu,
+        Segmented: _SegmentLoopsOnOneCpu,
+    },
     sums_at_once=lambda window: False,
     isolate=in_own_loop,
     store=in_a_branch,
-    scatter_keeps_nan=True,
     gathers_quickly=True,
     flattens=True,
     branches_on_data=True,
@@ -317,8 +330,7 @@ CPU = _CpuBackend(
 )
 EXPORTED_CPU = dataclasses.replace(
     CPU,
-    loops={**CPU.loops, Whole: CpuWholeLoops},
-    scatter_keeps_nan=False,
+    loops={**CPU.loops, Whole: CpuWholeLoops, Segmented: _CpuSegmentLoops},
     flattens=False,
     branches_on_data=False,
     for_a_convolution=PORTABLE.for_a_convolution,

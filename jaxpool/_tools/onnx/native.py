@@ -13,7 +13,6 @@ from jaxpool._arguments.mode import usual
 from jaxpool._hosts.jax2onnx import Graph, Value
 from jaxpool._hosts.jaxprs import Equation
 from jaxpool._rules import mean
-from jaxpool._rules.segments import SegmentSearch
 from jaxpool._rules.winners import Extremum
 from jaxpool._tools.onnx import portable
 from jaxpool._tools.onnx.nodes import check_opset, nodes
@@ -27,13 +26,13 @@ _MOST_AXES = 3
 Attributes = dict[str, Any]
 
 
-def extremum(search: Any, x: Array, members: Any, ties: str, with_indices: bool) -> Extremum:
+def extremum(search: Any, x: Array, mask: Array | None, ties: str, with_indices: bool) -> Extremum:
     """As `winners.extremum`."""
-    window, mask = search.window, members
-    is_ours = isinstance(search, SegmentSearch) or (with_indices and mask is not None)
+    window = search.window
+    is_ours = with_indices and mask is not None
     attributes = None if is_ours else _attributes(window, x, may_be_global=not with_indices)
     if attributes is None:
-        return portable.extremum(search, x, members, ties, with_indices)
+        return portable.extremum(search, x, mask, ties, with_indices)
     pool = functools.partial(_pooled, "MaxPool", window, attributes)
     if with_indices:
         return Extremum(*pool(x, with_indices=True))

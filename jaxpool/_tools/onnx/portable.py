@@ -11,7 +11,6 @@ from jaxpool._backends.interface import Monoid
 from jaxpool._backends.ordinary import ORDINARY, OrdinaryGridLoops
 from jaxpool._hosts.jax2onnx import Graph, Value
 from jaxpool._hosts.jaxprs import Equation
-from jaxpool._rules.segments import SegmentSearch
 from jaxpool._rules.winners import Extremum
 from jaxpool._tools.onnx.nodes import nodes
 from jaxpool._tools.plain.extrema import first_winners
@@ -21,17 +20,17 @@ from jaxpool._windows.stencils import Grid
 _OPERATORS: dict[Any, str] = {lax.max: "Max", lax.min: "Min", lax.add: "Add"}
 
 
-def extremum(search: Any, x: Array, members: Any, ties: str, with_indices: bool) -> Extremum:
+def extremum(search: Any, x: Array, mask: Array | None, ties: str, with_indices: bool) -> Extremum:
     """As `winners.extremum`, with no derivative."""
     if x.dtype.itemsize == 1:
         # onnxruntime has few kernels for bytes.
-        y, indices = extremum(search, x.astype(np.int32), members, ties, with_indices)
+        y, indices = extremum(search, x.astype(np.int32), mask, ties, with_indices)
         return Extremum(y.astype(x.dtype), indices)
     if not with_indices:
-        return Extremum(search.value(x, members, ties), None)
-    if not isinstance(search, SegmentSearch):
-        return first_winners(search.window, x, members, largest=search.largest)
-    y, saved = search.find(x, members, "first")
+        return Extremum(search.value(x, mask, ties), None)
+    if not search.window.is_segmented:
+        return first_winners(search.window, x, mask, largest=search.largest)
+    y, saved = search.find(x, mask, "first")
     return Extremum(y, search.indices(saved))
 
 

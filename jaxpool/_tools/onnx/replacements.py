@@ -58,10 +58,10 @@ _PORTABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     indexed.take_along: scatters.take_along,
     padding.pad_axis: scatters.pad_axis,
     indexed.unpool: scatters.unpool,
-    Segments.spread: scatters.segment_spread,
-    Segments.scatter_max: scatters.segment_max,
+    Segments.gather: scatters.segment_gather,
+    Segments.extremum: scatters.segment_extremum,
     Segments.sum: scatters.segment_sum,
-    Segments.count_by_id: scatters.count_by_id,
+    Segments.sum_of_integers: scatters.segment_sum,
 }
 _NATIVE: dict[Callable[..., Any], Callable[..., Any]] = {
     **_PORTABLE,

@@ -98,19 +98,14 @@ def unpool(y: Array, indices: Array, axes: tuple[int, ...], lengths: tuple[int, 
 # In place of the methods of `Segments`.
 
 
-def segment_spread(segments: Segments, y: Array) -> Array:
-    places = jnp.minimum(segments.ids, segments.count - 1)
-    return masked(take_along(y, places, segments.axis), segments.is_kept)
+def segment_gather(segments: Segments, y: Array) -> Array:
+    return take_along(y, jnp.minimum(segments.ids, segments.count - 1), segments.axis)
 
 
-def segment_max(segments: Segments, x: Array) -> Array:
-    lowest = dtypes.bound(x.dtype, upper=False)
-    return _scattered("max", lowest, x, segments.ids, segments.axis, segments.count)
+def segment_extremum(segments: Segments, x: Array, *, largest: bool) -> Array:
+    reduction, worst = "max" if largest else "min", dtypes.bound(x.dtype, upper=not largest)
+    return _scattered(reduction, worst, x, segments.ids, segments.axis, segments.count)
 
 
-def segment_sum(segments: Segments, x: Array, flags: Array | None, *, may_branch: bool) -> Array:
+def segment_sum(segments: Segments, x: Array, *, may_branch: bool = False) -> Array:
     return _scattered("add", 0, x, segments.ids, segments.axis, segments.count)
-
-
-def count_by_id(segments: Segments, ones: Array) -> Array:
-    return _scattered("add", 0, ones, segments.ids, segments.axis, segments.count + 1)

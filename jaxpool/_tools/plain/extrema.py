@@ -17,28 +17,27 @@ from jaxpool._primitive.operation import inline_backend
 from jaxpool._rules import winners
 from jaxpool._rules.mean import masked
 from jaxpool._rules.winners import Extremum
-from jaxpool._windows.geometry import WholeAxis
 from jaxpool._windows.plan import Pass, plan_for
 from jaxpool._windows.slicing import along
 from jaxpool._windows.window import Window
 
 
-def extremum(search: Any, x: Array, members: Any, ties: str, with_indices: bool) -> Extremum:
-    """As `winners.extremum`. `search` has a `window` and, unless it is over segments, `largest`."""
+def extremum(search: Any, x: Array, mask: Array | None, ties: str, with_indices: bool) -> Extremum:
+    """As `winners.extremum`. `search` has a `window` and `largest`."""
     window, is_float = search.window, dtypes.is_float(x.dtype)
     if not (is_float or with_indices):
-        return Extremum(search.value(x, members, ties), None)
-    if isinstance(window.slides[0], WholeAxis):
-        return _over_whole_axes(search, x, members, ties, with_indices)
+        return Extremum(search.value(x, mask, ties), None)
+    if window.is_grouped:
+        return _over_groups(search, x, mask, ties, with_indices)
     if window.is_symbolic:
         # The usual rule says that there is no gradient here.
-        return usual(winners.extremum)(search, x, members, ties, with_indices)
+        return usual(winners.extremum)(search, x, mask, ties, with_indices)
     wide = dtypes.widened(x) if is_float else x
     is_shared, indices = is_float and ties == "split", None
     if with_indices or not is_shared:
-        y, indices = first_winners(window, wide, members, largest=search.largest)
+        y, indices = first_winners(window, wide, mask, largest=search.largest)
     if is_shared:
-        y = _shared_by_winners(window, wide, members, largest=search.largest)
+        y = _shared_by_winners(window, wide, mask, largest=search.largest)
     return Extremum(y.astype(x.dtype), indices if with_indices else None)
 
 
@@ -61,11 +60,11 @@ def _moving_zeros(x: Array) -> Array:
     return _finite_part(x) - x
 
 
-def _over_whole_axes(
-    search: Any, x: Array, members: Any, ties: str, with_indices: bool
+def _over_groups(
+    search: Any, x: Array, mask: Array | None, ties: str, with_indices: bool
 ) -> Extremum:
     held = lax.stop_gradient(x)
-    y, saved = search.find(held, members, ties)
+    y, saved = search.find(held, mask, ties)
     if dtypes.is_float(x.dtype):
         wide = dtypes.widened(y)
 
@@ -75,7 +74,7 @@ def _over_whole_axes(
         y = moving_with_winners(wide, dtypes.widened(x), collect).astype(x.dtype)
     if not with_indices:
         return Extremum(y, None)
-    first = saved if ties == "first" else search.find(held, members, "first")[1]
+    first = saved if ties == "first" else search.find(held, mask, "first")[1]
     return Extremum(y, search.indices(first))
 
 
@@ -148,6 +147,7 @@ def _shared_by_winners(window: Window, x: Array, mask: Array | None, *, largest:
     return _finite_part(y) - total / jnp.maximum(number, 1)
 
 
-def segment_maximum_with_nan(segments: Segments, x: Array) -> Array:
+def segment_extremum_with_nan(segments: Segments, x: Array, *, largest: bool) -> Array:
     """With no bit cast, the NaNs are counted apart."""
-    return jnp.where(segments.sizes(jnp.isnan(x)) > 0, np.nan, segments.scatter_max(x))
+    has_nan = segments.sum_of_integers(jnp.isnan(x).astype(np.int32)) > 0
+    return jnp.where(has_nan, np.nan, segments.extremum(x, largest=largest))

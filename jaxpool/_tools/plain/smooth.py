@@ -4,6 +4,7 @@ Each is a formula whose own derivatives are right at every order, for `jet`. JAX
 take the usual rule, in ordinary operations, which also keeps them in range.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -16,8 +17,10 @@ from jaxpool._backends.ordinary import through_a_select
 from jaxpool._primitive.tangent_rule import with_tangent_rule
 from jaxpool._rules import moments, norm
 from jaxpool._rules.formulas import Power, SmallPower
+from jaxpool._rules.groups import to_members
 from jaxpool._rules.mean import masked, window_sum
-from jaxpool._rules.moment_sums import Average, Moments
+from jaxpool._rules.moment_sums import Average, Deviation, Moments
+from jaxpool._rules.norm import Fixed, Norm
 from jaxpool._windows.window import Window
 
 
@@ -49,29 +52,29 @@ def log_of_ratio(magnitude: Array, scale: Array) -> Array:
     return top - bottom
 
 
-def norm_rule(static: Any, operands: tuple[Array, ...], mask: Array | None) -> tuple[Array, Any]:
+def norm_rule(formula: Norm, operands: tuple[Array, ...], fixed: Fixed) -> tuple[Array, Any]:
     def rule(moves: Any, primals: Any, y: Array) -> Array:
-        return norm.norm_tangent(static, primals[:2], primals[2], moves[:2])
+        return norm.norm_tangent(formula, primals[:2], primals[2], moves[:2])
 
     x, p = operands[0], through_a_select(operands[1])
-    return with_tangent_rule(_norm(static, x, p, mask), rule, x, p, mask), None
+    return with_tangent_rule(_norm(formula, x, p, fixed), rule, x, p, fixed), None
 
 
-def _norm(static: Any, x: Array, p: Array, mask: Array | None) -> Array:
+def _norm(formula: Norm, x: Array, p: Array, fixed: Fixed) -> Array:
     """The usual value, with its derivatives mended where an element is 0."""
-    window, formula = static
+    window, mask = fixed
     kernel, elements = formula.kernel, formula.elements(x, mask)
     divisor = formula.divisor(window, mask, elements)
     if kernel == SmallPower(1):
         # Unlike abs, this has no gradient at 0.
         total = window_sum(window, elements * jnp.sign(elements)) / divisor
-        y, _ = norm.norm_value(static, (x, p), mask)
+        y, _ = norm.norm_value(formula, (x, p), fixed)
         return _moving_with(lax.stop_gradient(y), total)
 
     may_be_square = kernel in (Power(), SmallPower(2))
     # A window of zeros has the smallest scale, by which a second derivative would overflow.
     x = masked(x, x != 0) if may_be_square else x
-    y, _ = norm.norm_value(static, (x, p), mask)
+    y, _ = norm.norm_value(formula, (x, p), fixed)
     if may_be_square:
         # At p = 2, an element that is 0 still has a second derivative.
         zeros = window_sum(window, jnp.square(masked(elements, (elements == 0) & (p == 2))))
@@ -84,38 +87,50 @@ def _norm(static: Any, x: Array, p: Array, mask: Array | None) -> Array:
 
 
 def window_moments(
-    window: Window, x: Array, weights: Array | None, shrunken: Array | None, eps: float | None
+    window: Window,
+    x: Array,
+    weights: Array | None,
+    shrunken: Array | None,
+    deviation: Deviation | None,
 ) -> Moments:
     def rule(moves: Any, operands: Any, found: Moments) -> Moments:
-        moved = moments.moments_tangent(window, moves, operands, found, eps)
+        moved = moments.moments_tangent(operands[3], moves[:3], operands[:3], found, deviation)
         return jax.tree.map(jnp.zeros_like, found)._replace(**moved)
 
     operands = through_a_select(x), weights, shrunken
-    return with_tangent_rule(_moments(window, eps, *operands), rule, *operands)
+    return with_tangent_rule(_moments(window, deviation, *operands), rule, *operands, window)
 
 
 def _moments(
-    window: Window, eps: float | None, x: Array, weights: Array | None, shrunken: Array | None
+    window: Window,
+    deviation: Deviation | None,
+    x: Array,
+    weights: Array | None,
+    shrunken: Array | None,
 ) -> Moments:
     """The usual values, with the derivatives of formulas that are in the units of the result."""
-    found = usual(moments.window_moments)(window, *lax.stop_gradient((x, weights)), shrunken, eps)
+    found = usual(moments.window_moments)(
+        window, *lax.stop_gradient((x, weights)), shrunken, deviation
+    )
+    back = functools.partial(to_members, window)
     if weights is not None and found.weight_scale is not None:
-        weights = through_a_select(weights * found.weight_scale)
+        weights = through_a_select(weights * back(found.weight_scale))
     average = Average(window, weights)
     mean, std = found.mean, found.std
     # Scaled by 1/4, so that the distances cannot overflow.
-    quarter = x * 0.25 - masked(mean, jnp.isfinite(mean)) * 0.25
+    quarter = x * 0.25 - back(masked(mean, jnp.isfinite(mean)) * 0.25)
     offset = through_a_select(average.of(quarter))
     found = found._replace(mean=_moving_with(mean, 4 * offset), total=average.total)
-    if eps is None or std is None:
+    if deviation is None or std is None:
         return found
     # A root has no derivative at 0.
     unit = jnp.where(std == 0, 1.0, std)
-    score = (quarter - offset) * (4 / unit)
+    score = (quarter - back(offset)) * back(4 / unit)
     # The score of an element without weight can be any size.
     largest = jnp.sqrt(jnp.finfo(x.dtype).max) / 2
     score = jnp.where(jnp.abs(score) > largest, largest, score)
-    square = average.of(score * score) + jnp.square(eps**0.5 / unit)
+    square = average.corrected(average.of(score * score), deviation.correction)
+    square += jnp.square(deviation.eps**0.5 / unit)
     return found._replace(std=_moving_with(std, jnp.sqrt(jnp.where(std == 0, 1.0, square)) * unit))
 
 

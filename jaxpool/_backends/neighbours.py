@@ -20,7 +20,7 @@ from jaxpool._windows.plan import MOST_TAPS
 from jaxpool._windows.window import Window
 
 
-class Groups(FlagLoops):
+class Neighbours(FlagLoops):
     """An axis, cut into equal groups. The last may hang over its end."""
 
     def __init__(self, slide: WholeAxis) -> None:
