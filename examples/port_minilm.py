@@ -1,7 +1,10 @@
 """Port a sentence encoder to Flax, compare it with torch from ids and a mask, and find mistakes.
 
+It also pools by the mean, the first token and the last token, with the padding on either side.
+
 It downloads sentence-transformers/all-MiniLM-L6-v2 (91 MB) from huggingface.co, and needs the
-`minilm` extra. The exit status is 1 if the right port differs, or if a mistake goes unseen.
+`minilm` extra. The exit status is 1 if the right port differs, if the side of the padding changes a
+vector, or if a mistake goes unseen.
 """
 
 import functools
@@ -34,6 +37,11 @@ MISTAKES = {
     "Flax's default epsilon": {"epsilon": 1e-6},
     "a mean that counts the padding": {"masks_the_mean": False},
 }
+POOLS = {
+    "mean": jaxpool.global_avg_pool,
+    "first token": jaxpool.global_first_pool,
+    "last token": jaxpool.global_last_pool,
+}
 # Our names for the parts of a block, and the checkpoint's.
 PARTS = {
     "query": "attention.self.query",
@@ -47,14 +55,14 @@ PARTS = {
 }
 
 
-def tokenize(sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def tokenize(sentences: list[str], side: str = "right") -> tuple[np.ndarray, np.ndarray]:
     """Padded ids and their mask. Unlike the model's own tokenizer, it knows whole words only."""
     words = Path(hf_hub_download(MODEL, "vocab.txt")).read_text("utf-8").split("\n")
     rows = [["[CLS]", *re.findall(r"\w+|\S", text.lower()), "[SEP]"] for text in sentences]
     length = max(map(len, rows))
-    ids = np.array(
-        [[words.index(w) for w in row + ["[PAD]"] * (length - len(row))] for row in rows]
-    )
+    padded = [(row, ["[PAD]"] * (length - len(row))) for row in rows]
+    rows = [row + pads if side == "right" else pads + row for row, pads in padded]
+    ids = np.array([[words.index(word) for word in row] for row in rows])
     return ids, (ids != words.index("[PAD]")).astype(np.int64)
 
 
@@ -101,7 +109,11 @@ class TorchEncoder(nn.Module):
         self.pool = TorchMean()
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        x = self.words(ids) + self.positions.weight[: ids.shape[1]] + self.types.weight[0]
+        x = (
+            self.words(ids)
+            + self.positions((mask.cumsum(1) - 1).clamp(min=0))
+            + self.types.weight[0]
+        )
         x = self.embedding_norm(x)
         for block in self.blocks:
             x = block(x, mask)
@@ -153,14 +165,38 @@ class FlaxEncoder(nnx.Module):
         self.blocks = nnx.List(FlaxBlock(layer, number, approximate) for number in range(LAYERS))
         self.masks_the_mean = masks_the_mean
 
-    def __call__(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
-        mask = mask.astype(bool)
-        x = self.words[ids] + self.positions[: ids.shape[1]] + self.types[0]
+    def tokens(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
+        """A vector for each token. Positions count from the first token that is not padding."""
+        x = self.words[ids] + self.positions[jnp.maximum(mask.cumsum(1) - 1, 0)] + self.types[0]
         x = self.embedding_norm(x)
         for block in self.blocks:
             x = block(x, mask)
+        return x
+
+    def __call__(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
+        mask = mask.astype(bool)
+        x = self.tokens(ids, mask)
         x = jaxpool.global_avg_pool(x, 1, mask=mask[..., None] if self.masks_the_mean else None)
         return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def compare_sides(port: FlaxEncoder) -> bool:
+    """Whether each pool gives every sentence the vector that it has alone, with no padding."""
+    encode = nnx.jit(FlaxEncoder.tokens)
+
+    def tokens(sentences: list[str], side: str = "right") -> tuple[jax.Array, np.ndarray]:
+        ids, mask = tokenize(sentences, side)
+        return encode(port, ids, mask == 1), mask[..., None] == 1
+
+    alone = [tokens([sentence])[0][0] for sentence in SENTENCES]
+    wanted = [[x.mean(0) for x in alone], [x[0] for x in alone], [x[-1] for x in alone]]
+    errors = []
+    for side in ("right", "left"):
+        x, mask = tokens(SENTENCES, side)
+        for (name, pool), vectors in zip(POOLS.items(), wanted, strict=True):
+            errors.append(jnp.abs(pool(x, 1, mask=mask) - jnp.stack(vectors)).max())
+            print(f"  {name}, padded on the {side}: differs by {errors[-1]:.1e}")
+    return all(error < 1e-4 for error in errors)
 
 
 def main() -> None:
@@ -174,12 +210,15 @@ def main() -> None:
     for sentence, similarity in zip(SENTENCES, vectors @ vectors[0], strict=True):
         print(f"  similarity {similarity:5.2f}: {sentence}")
 
+    print("Each pool of a padded batch, against each sentence alone:")
+    sides_agree = compare_sides(port)
+
     unseen = 0
     for name, options in MISTAKES.items():
         result = jaxpool.compare_with_torch(original, FlaxEncoder(weights, **options), ids, mask)
         unseen += bool(result)
         print(f"With {name}:\n  {result}")
-    sys.exit(0 if right and not unseen else 1)
+    sys.exit(0 if right and sides_agree and not unseen else 1)
 
 
 if __name__ == "__main__":

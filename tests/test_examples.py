@@ -47,6 +47,12 @@ def test_the_demos_flags_train_too(mlxtend, flags):
     assert numbers("accuracy:#%", finish(start("train_mnist", "--epochs", 1, *flags))).item() > 80
 
 
+def test_a_graph_attention_network_reaches_95_percent():
+    output = finish(start("graph_attention"))
+    assert numbers("before training:#%", output).item() < 50
+    assert numbers("held-out accuracy:#%", output).item() >= 95
+
+
 def test_the_exported_network_predicts_as_jax_does(mlxtend, tmp_path):
     output = finish(start("export_onnx", "--output", tmp_path / "digits.onnx"))
     assert numbers("batch of#:# predictions", output).tolist() == [[1, 1], [1000, 1000]]
@@ -172,6 +178,8 @@ def test_a_pretrained_text_model_matches_torch_and_each_mistake_is_named(torch):
     assert "The right port:\n  agree: " in output
     same, related, unrelated = numbers("similarity#:", output)
     assert same == 1 and related > 0.6 and unrelated < 0.2
+    errors = numbers("padded on the (?:left|right): differs by#", output)
+    assert len(errors) == 6 and errors.max() < 1e-4
     found = re.findall(r"in layer '(.*?)', and port_minilm.py:(\d+)", output)
     assert [layer for layer, _ in found] == ["blocks.0.gelu", "embedding_norm", "pool"]
     lines = (ROOT / "examples" / "port_minilm.py").read_text().splitlines()
