@@ -25,6 +25,7 @@ def main() -> None:
 
     from benchmarks import (
         best_peers,
+        groups,
         growth,
         irregular,
         measure,
@@ -48,11 +49,14 @@ def main() -> None:
         "3d": best_peers.maxima_in_3d,
         "forward": speed.forward_alone,
         "layouts": speed.other_layouts,
-        "segments": irregular.segment_pooling,
+        "segments": groups.segment_pooling,
+        "segment-medians": groups.segment_medians,
+        "padded": groups.padded_pooling,
         "weights": irregular.weighted_pooling,
         "borders": irregular.periodic_borders,
         "step": networks.training_steps,
         "growth": growth.growth,
+        "segment-growth": growth.segment_growth,
         "windows": growth.large_windows,
     }
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

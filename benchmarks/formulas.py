@@ -51,11 +51,6 @@ def pool_and_unpool(window: tuple[int, int, int], unpool: Callable[..., jax.Arra
     return lambda x: unpool(*pool(x), x.shape[1:3])
 
 
-def segment_mean(x: jax.Array, ids: jax.Array, num_segments: int) -> jax.Array:
-    sizes = jax.ops.segment_sum(jnp.ones_like(x[:, :1]), ids, num_segments)
-    return jax.ops.segment_sum(x, ids, num_segments) / jnp.maximum(sizes, 1)
-
-
 def weighted_mean(
     x: jax.Array, axes: tuple[int, ...], weights: jax.Array | None, keepdims: bool = False
 ) -> jax.Array:

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import jaxpool
+from benchmarks import timing
 from benchmarks.cases import CASES
 from benchmarks.formulas import bound
+from benchmarks.group_formulas import SEGMENT
 from benchmarks.measure import Bench, compile_both, forward_and_backward
 from benchmarks.report import Row
 
@@ -20,7 +23,11 @@ def _bytes(compiled: Any) -> int:
 
 
 def _grown(case: str, bench: Bench, *contenders: tuple[Callable[..., Any], tuple[int, ...]]) -> Row:
-    small, large = ((pool, bench.input(shape)) for pool, shape in contenders)
+    return _compared(case, bench, *((pool, bench.input(shape)) for pool, shape in contenders))
+
+
+def _compared(case: str, bench: Bench, small: tuple[Any, ...], large: tuple[Any, ...]) -> Row:
+    """Each is a pool and its arguments."""
     ms = bench.race({"small": forward_and_backward(*small), "large": forward_and_backward(*large)})
     memory = _bytes(compile_both(*large)) / _bytes(compile_both(*small))
     return {"case": case, "time ratio": ms["large"] / ms["small"], "memory ratio": memory}
@@ -39,6 +46,20 @@ def growth(bench: Bench) -> Iterator[Row]:
         bench,
         *((pool, (8, 16000, 32)) for pool in pools),
     )
+
+
+def segment_growth(bench: Bench) -> Iterator[Row]:
+    """Segment pools, from a million elements of 4 channels to ten million, forward plus backward"""
+
+    def call(kind: str, length: int) -> tuple[Any, ...]:
+        """One segment holds half of the elements, and the others ten each."""
+        x, pool = bench.input((length, 4)), SEGMENT[kind][0]
+        count = len(x) // 20
+        ids = jnp.maximum(timing.segment_ids(len(x), 2 * count, is_sorted=True) - count, 0)
+        return lambda *a: pool(*a, count), (x, x[:, :1]) if kind == "attention" else x, ids
+
+    for kind in SEGMENT:
+        yield _compared(kind, bench, call(kind, 10**6), call(kind, 10**7))
 
 
 def large_windows(bench: Bench) -> Iterator[Row]:

@@ -1,52 +1,15 @@
-"""Segments, weights and borders, against what people write without jaxpool."""
+"""Weights and borders, against what people write without jaxpool."""
 
-import functools
 from collections.abc import Iterator
 
-import jax
 import jax.numpy as jnp
 from flax import linen
 
 import jaxpool
-from benchmarks import formulas, timing
+from benchmarks import formulas
 from benchmarks.cases import CASES, random_cases
 from benchmarks.measure import Bench, forward_and_backward
 from benchmarks.report import Row, against, size_name, with_mean
-
-
-def segment_pooling(bench: Bench) -> Iterator[Row]:
-    """Segment pools, forward plus backward"""
-    pools = {
-        "max": (jaxpool.segment_max_pool, jax.ops.segment_max, "amax"),
-        "max, first": (
-            functools.partial(jaxpool.segment_max_pool, ties="first"),
-            jax.ops.segment_max,
-            "amax",
-        ),
-        "mean": (jaxpool.segment_avg_pool, formulas.segment_mean, "mean"),
-    }
-    for shape, count, is_sorted in [
-        ((1_000_000, 64), 10_000, False),
-        ((1_000_000, 64), 10_000, True),
-        ((1_000_000, 64), 100_000, False),
-        ((100_000, 64), 10_000, False),
-        ((50_000, 300), 128, True),
-        ((2_000_000, 3), 50_000, False),
-    ]:
-        x = bench.input(shape)
-        ids = jnp.asarray(timing.segment_ids(len(x), count, is_sorted))
-        for kind, (ours, theirs, how) in pools.items():
-            ours, theirs = (functools.partial(f, num_segments=count) for f in (ours, theirs))
-            turns = {
-                "ours": forward_and_backward(ours, x, ids),
-                "jax.ops": forward_and_backward(theirs, x, ids),
-                "torch": bench.by_torch(
-                    "scatter_reduce", x, count, is_sorted, how, channels_first=True
-                ),
-            }
-            case = f"{kind}, {size_name(shape)} into {count}{', sorted' * is_sorted}"
-            saved = jaxpool.saved_for_backward(ours, x, ids).nbytes / x.size
-            yield against(case, bench.race(turns)) | {"saved bytes per element": saved}
 
 
 def weighted_pooling(bench: Bench) -> list[Row]:

@@ -30,6 +30,7 @@ class Torch:
         leaf = torch.tensor(activations(shape), device=self._device).to(getattr(torch, dtype))
         leaf = (leaf if channels_first else leaf.movedim(-1, 1)).requires_grad_()
 
+        self._leaves = [leaf]
         if hasattr(self, f"_{name}"):
             call = getattr(self, f"_{name}")(leaf, *args)
         else:
@@ -39,17 +40,43 @@ class Torch:
             y = call()
             return y[0] if isinstance(y, tuple) else y
 
-        cotangent = torch.ones_like(pool())
+        cotangent, leaves = torch.ones_like(pool()), self._leaves
         return turn(
-            lambda: torch.autograd.grad(pool(), leaf, cotangent),
+            lambda: torch.autograd.grad(pool(), leaves, cotangent),
             lambda _: on_cpu or torch.cuda.synchronize(),
             on_cpu=on_cpu,
         )
 
-    def _scatter_reduce(self, x: Any, count: int, is_sorted: bool, how: str) -> Any:
-        ids = self._torch.tensor(segment_ids(len(x), count, is_sorted), device=self._device)
-        index, start = ids.long()[:, None].expand_as(x), x.new_zeros(count, x.shape[1])
-        return functools.partial(start.scatter_reduce, 0, index, x, how, include_self=False)
+    def _segments(self, x: Any, kind: str, count: int, is_sorted: bool) -> Any:
+        """As PyTorch Geometric writes them: sums by `scatter_add`, and rows by `index_select`."""
+        torch = self._torch
+        ids = torch.tensor(segment_ids(len(x), count, is_sorted), device=self._device).long()
+
+        def scatter(x: Any, how: str = "sum") -> Any:
+            index, start = ids[:, None].expand_as(x), x.new_zeros(count, x.shape[1])
+            if how == "sum":
+                return start.scatter_add_(0, index, x)
+            return start.scatter_reduce_(0, index, x, how, include_self=False)
+
+        def mean(x: Any) -> Any:
+            return scatter(x) / scatter(x.new_ones(len(x), 1)).clamp(min=1)
+
+        def statistics(x: Any) -> Any:
+            centre = mean(x)
+            variance = mean((x - centre.index_select(0, ids)) ** 2)
+            return torch.stack([centre, (variance + 1e-5).sqrt()])
+
+        def attention(x: Any) -> Any:
+            weights = (scores - scatter(scores.detach(), "amax").index_select(0, ids)).exp()
+            return scatter(x * (weights / scatter(weights).index_select(0, ids)))
+
+        if kind == "attention":
+            scores = x.new_tensor(activations((len(x), 1))).requires_grad_()
+            self._leaves.append(scores)
+        if kind in ("max", "min"):
+            return functools.partial(scatter, x, f"a{kind}")
+        pools = {"sum": scatter, "mean": mean, "statistics": statistics, "attention": attention}
+        return functools.partial(pools[kind], x)
 
     def _median(self, x: Any, size: int) -> Any:
         def median() -> Any:
