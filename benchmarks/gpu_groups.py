@@ -18,6 +18,8 @@ _EXCEPTIONS = {
     "segment mean": (1.05, 0.03),
     "segment statistics": (1.05, 0.13),
     "segment log-sum-exp": (1.05, 0.06),
+    "segment first": (1.05, 0.05),
+    "segment last": (1.05, 0.05),
     "segment attention": (1.5, 0.04),
     "padded min": (1.05, 0.03),
 }
