@@ -20,7 +20,7 @@ from benchmarks import estimates, formulas, gpu_groups, gpu_steps
 from benchmarks.estimates import DTYPES
 from benchmarks.formulas import Pool, bound
 from benchmarks.report import Row, size_name, table
-from tests.table import CROPPING, EVERY
+from tests.table import CROPPING, EVERY, ONE_WINDOW
 
 
 class Limit(NamedTuple):
@@ -192,7 +192,7 @@ def main() -> None:
             if not args.only:
                 x = jax.ShapeDtypeStruct((4, 8, 8, 4), "float32")
                 compile_pool = functools.partial(compile_both, target)
-                pools = list((EVERY | CROPPING).values())
+                pools = list((EVERY | CROPPING | ONE_WINDOW).values())
                 compiled = list(threads.map(compile_pool, pools, [x] * len(pools)))
                 print(f"\n{len(compiled)} uses of every pool compile, with their gradients.")
     if exceeded:

@@ -11,8 +11,9 @@ from jaxpool._pools.adaptive import (
     adaptive_avg_pool,
     adaptive_max_pool,
     adaptive_max_pool_with_indices,
+    area_pool,
 )
-from jaxpool._pools.average import avg_pool
+from jaxpool._pools.average import avg_pool, stats_pool, sum_pool
 from jaxpool._pools.blur import blur_pool
 from jaxpool._pools.custom import pool
 from jaxpool._pools.extrema import max_pool, max_pool_with_indices, min_pool
@@ -30,7 +31,8 @@ from jaxpool._pools.global_ import (
     global_sum_pool,
 )
 from jaxpool._pools.masks import pool_mask
-from jaxpool._pools.median import median_pool
+from jaxpool._pools.median import median_pool, quantile_pool
+from jaxpool._pools.mode import mode_pool
 from jaxpool._pools.segments import (
     segment_avg_pool,
     segment_first_pool,
@@ -67,6 +69,7 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "adaptive_max_pool_with_indices",
+    "area_pool",
     "as_plain_jax",
     "avg_pool",
     "backward_hook",
@@ -94,8 +97,10 @@ __all__ = [
     "max_unpool",
     "median_pool",
     "min_pool",
+    "mode_pool",
     "pool",
     "pool_mask",
+    "quantile_pool",
     "reference",
     "rewrite_gradients",
     "saved_for_backward",
@@ -111,6 +116,8 @@ __all__ = [
     "segment_softmax",
     "segment_stats_pool",
     "segment_sum_pool",
+    "stats_pool",
+    "sum_pool",
     "swap_pools",
 ]
 

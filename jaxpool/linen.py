@@ -25,6 +25,7 @@ from jaxpool._pools import (
     fractional,
     global_,
     median,
+    mode,
     segments,
     smooth,
     unpool,
@@ -39,6 +40,7 @@ __all__ = [
     "AdaptiveAvgPool",
     "AdaptiveMaxPool",
     "AdaptiveMaxPoolWithIndices",
+    "AreaPool",
     "AvgPool",
     "BlurPool",
     "FractionalMaxPool",
@@ -60,7 +62,9 @@ __all__ = [
     "MaxUnpool",
     "MedianPool",
     "MinPool",
+    "ModePool",
     "Pool",
+    "QuantilePool",
     "SegmentAvgPool",
     "SegmentFirstPool",
     "SegmentGeMPool",
@@ -72,6 +76,8 @@ __all__ = [
     "SegmentMinPool",
     "SegmentStatsPool",
     "SegmentSumPool",
+    "StatsPool",
+    "SumPool",
     "layer_gradients",
     "with_backward_hook",
 ]
@@ -98,6 +104,14 @@ class _Sliding(_Layer, Generic[_Result]):
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> _Result:
         """Returns the shape of `x`, with one entry per window along each pooled axis."""
         return apply(self, x=x, mask=mask)
+
+
+class _WeightedSliding(_Sliding[_Result]):
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> _Result:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask, weights=weights)
 
 
 class _Adaptive(_Layer, Generic[_Result]):
@@ -208,7 +222,17 @@ class MaxPoolWithIndices(_Sliding[_Pair], function=extrema.max_pool_with_indices
     ties: Ties = "first"
 
 
-class AvgPool(_Sliding[Array], function=average.avg_pool):
+class SumPool(_Sliding[Array], function=average.sum_pool):
+    """[`sum_pool`][jaxpool.sum_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.SumPool((2, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+
+class AvgPool(_WeightedSliding[Array], function=average.avg_pool):
     """[`avg_pool`][jaxpool.avg_pool] as a layer.
 
     Examples:
@@ -220,6 +244,23 @@ class AvgPool(_Sliding[Array], function=average.avg_pool):
     _: KW_ONLY
     count_include_pad: bool = True
     divisor_override: int | None = None
+
+
+class StatsPool(_WeightedSliding[_Pair], function=average.stats_pool):
+    """[`stats_pool`][jaxpool.stats_pool] as a layer.
+
+    A call gives `(mean, std)`.
+
+    Examples:
+        >>> layer = jaxpool.linen.StatsPool((2, 2))
+        >>> mean, std = layer.apply({}, jnp.ones((1, 8, 8, 3)))
+        >>> mean.shape, std.shape
+        ((1, 4, 4, 3), (1, 4, 4, 3))
+    """
+
+    _: KW_ONLY
+    eps: float = 0
+    correction: float = 0
 
 
 class LpPool(_MayLearnP, _Sliding[Array], function=smooth.lp_pool):
@@ -279,6 +320,30 @@ class MedianPool(_Sliding[Array], function=median.median_pool):
     ties: Ties = "split"
 
 
+class QuantilePool(_Sliding[Array], function=median.quantile_pool):
+    """[`quantile_pool`][jaxpool.quantile_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.QuantilePool((2, 2), q=0.9)
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    _: KW_ONLY
+    q: float
+    ties: Ties = "split"
+
+
+class ModePool(_Sliding[Array], function=mode.mode_pool):
+    """[`mode_pool`][jaxpool.mode_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.ModePool((2, 2))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3), int)).shape
+        (1, 4, 4, 3)
+    """
+
+
 class Pool(_Layer, function=custom.pool):
     """[`pool`][jaxpool.pool] as a layer.
 
@@ -331,6 +396,16 @@ class AdaptiveAvgPool(_Adaptive[Array], function=adaptive.adaptive_avg_pool):
         >>> layer = jaxpool.linen.AdaptiveAvgPool((4, 4))
         >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
         (1, 4, 4, 3)
+    """
+
+
+class AreaPool(_Adaptive[Array], function=adaptive.area_pool):
+    """[`area_pool`][jaxpool.area_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.linen.AreaPool((3, 5))
+        >>> layer.apply({}, jnp.ones((1, 8, 8, 3))).shape
+        (1, 3, 5, 3)
     """
 
 

@@ -26,6 +26,7 @@ from jaxpool._pools import (
     fractional,
     global_,
     median,
+    mode,
     segments,
     smooth,
     unpool,
@@ -41,6 +42,7 @@ __all__ = [
     "AdaptiveAvgPool",
     "AdaptiveMaxPool",
     "AdaptiveMaxPoolWithIndices",
+    "AreaPool",
     "AvgPool",
     "BlurPool",
     "FractionalMaxPool",
@@ -62,7 +64,9 @@ __all__ = [
     "MaxUnpool",
     "MedianPool",
     "MinPool",
+    "ModePool",
     "Pool",
+    "QuantilePool",
     "SegmentAvgPool",
     "SegmentFirstPool",
     "SegmentGeMPool",
@@ -74,6 +78,8 @@ __all__ = [
     "SegmentMinPool",
     "SegmentStatsPool",
     "SegmentSumPool",
+    "StatsPool",
+    "SumPool",
     "layer_gradients",
     "with_backward_hook",
 ]
@@ -101,6 +107,14 @@ class _Sliding(_Layer, Generic[_Result]):
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> _Result:
         """Returns the shape of `x`, with one entry per window along each pooled axis."""
         return apply(self, x=x, mask=mask)
+
+
+class _WeightedSliding(_Sliding[_Result]):
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> _Result:
+        """Returns the shape of `x`, with one entry per window along each pooled axis."""
+        return apply(self, x=x, mask=mask, weights=weights)
 
 
 @dataclass(eq=False, repr=False)
@@ -220,8 +234,18 @@ class MaxPoolWithIndices(_Sliding[_Pair], function=extrema.max_pool_with_indices
     ties: Ties = "first"
 
 
+class SumPool(_Sliding[Array], function=average.sum_pool):
+    """[`sum_pool`][jaxpool.sum_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.SumPool((2, 2))
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+
 @dataclass(eq=False, repr=False)
-class AvgPool(_Sliding[Array], function=average.avg_pool):
+class AvgPool(_WeightedSliding[Array], function=average.avg_pool):
     """[`avg_pool`][jaxpool.avg_pool] as a layer.
 
     Examples:
@@ -233,6 +257,24 @@ class AvgPool(_Sliding[Array], function=average.avg_pool):
     _: KW_ONLY
     count_include_pad: bool = True
     divisor_override: int | None = None
+
+
+@dataclass(eq=False, repr=False)
+class StatsPool(_WeightedSliding[_Pair], function=average.stats_pool):
+    """[`stats_pool`][jaxpool.stats_pool] as a layer.
+
+    A call gives `(mean, std)`.
+
+    Examples:
+        >>> layer = jaxpool.nnx.StatsPool((2, 2))
+        >>> mean, std = layer(jnp.ones((1, 8, 8, 3)))
+        >>> mean.shape, std.shape
+        ((1, 4, 4, 3), (1, 4, 4, 3))
+    """
+
+    _: KW_ONLY
+    eps: float = 0
+    correction: float = 0
 
 
 @dataclass(eq=False, repr=False)
@@ -295,6 +337,31 @@ class MedianPool(_Sliding[Array], function=median.median_pool):
 
 
 @dataclass(eq=False, repr=False)
+class QuantilePool(_Sliding[Array], function=median.quantile_pool):
+    """[`quantile_pool`][jaxpool.quantile_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.QuantilePool((2, 2), q=0.9)
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 4, 4, 3)
+    """
+
+    _: KW_ONLY
+    q: float
+    ties: Ties = "split"
+
+
+class ModePool(_Sliding[Array], function=mode.mode_pool):
+    """[`mode_pool`][jaxpool.mode_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.ModePool((2, 2))
+        >>> layer(jnp.ones((1, 8, 8, 3), int)).shape
+        (1, 4, 4, 3)
+    """
+
+
+@dataclass(eq=False, repr=False)
 class Pool(_Layer, function=custom.pool):
     """[`pool`][jaxpool.pool] as a layer.
 
@@ -349,6 +416,16 @@ class AdaptiveAvgPool(_Adaptive[Array], function=adaptive.adaptive_avg_pool):
         >>> layer = jaxpool.nnx.AdaptiveAvgPool((4, 4))
         >>> layer(jnp.ones((1, 8, 8, 3))).shape
         (1, 4, 4, 3)
+    """
+
+
+class AreaPool(_Adaptive[Array], function=adaptive.area_pool):
+    """[`area_pool`][jaxpool.area_pool] as a layer.
+
+    Examples:
+        >>> layer = jaxpool.nnx.AreaPool((3, 5))
+        >>> layer(jnp.ones((1, 8, 8, 3))).shape
+        (1, 3, 5, 3)
     """
 
 

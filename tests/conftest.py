@@ -94,6 +94,11 @@ def mlxtend():
 
 
 @pytest.fixture(scope="session")
+def pandas():
+    return _installed("pandas")
+
+
+@pytest.fixture(scope="session")
 def torch():
     return importlib.import_module("torch")
 

@@ -145,6 +145,8 @@ POOLS = EVERY | {
         x, jnp.where(x[:, :, 0, 0] > 0, 2, -1), 3, axis=1
     ),
     "long median": lambda x: jaxpool.median_pool(x, (6, 6), 1),
+    "long stats": lambda x: jaxpool.stats_pool(x, (19,), 1, "CAUSAL", weights=x * x),
+    "long mode": lambda x: jaxpool.mode_pool(jnp.round(x).astype(np.int32), (6, 6), 2),
     "mask": lambda x: jaxpool.pool_mask(x > 1, (3, 3), 2, 1),
     "linen": lambda x: jaxpool.linen.GeMPool((2, 2)).apply({}, x),
     "torch lp": lambda x: torch.lp_pool2d(x * x, 3, 2),

@@ -3,6 +3,7 @@
 Every row takes input of shape `(..., rows, columns, channels)`, with 7 rows and columns or more.
 """
 
+import copy
 import functools
 import inspect
 
@@ -36,6 +37,11 @@ class Row:
     def __call__(self, **arrays):
         """A list of the results that are values, and then one of any indices."""
         return self._split(getattr(jaxpool, self.function)(**self.options | arrays))
+
+    def without(self, name):
+        row = copy.copy(self)
+        row.every_array = [each for each in self.every_array if each != name]
+        return row
 
     def _split(self, results):
         results = list(results) if isinstance(results, tuple) else [results]
@@ -123,12 +129,16 @@ _SLIDING = {
     "min": _sliding("min_pool", (2, 2), 1, dilation=2),
     "avg": _sliding("avg_pool", (3, 3), 2, 1, count_include_pad=False),
     "avg masked": _sliding("avg_pool", (3, 2), 1, 1, "mask"),
+    "avg weighted": _sliding("avg_pool", (3, 2), 2, 1, "weights"),
+    "sum": _sliding("sum_pool", (3, 2), 2, 1),
+    "stats": _sliding("stats_pool", (2, 3), 2, 1),
     "lp": _sliding("lp_pool", (2, 2), 1),
     "lp 2.5": _sliding("lp_pool", (2, 2), p=2.5),
     "lp 2.5, overlapping": _sliding("lp_pool", (2, 2), 1, p=2.5),
     "gem": _sliding("gem_pool", (2, 2)),
     "logsumexp": _sliding("logsumexp_pool", (2, 2), 1, "VALID", "mask"),
     "median": _sliding("median_pool", (2, 2), 2, 1),
+    "quantile": _sliding("quantile_pool", (2, 3), 2, 1, "mask", q=0.3),
     "blur": Row("blur_pool", window_shape=(3, 3)),
     "custom": _sliding("pool", (2, 3), 2, "SAME", reducer=_mean_of_squares),
 }
@@ -136,6 +146,7 @@ TABLE = _SLIDING | {
     "adaptive avg": Row("adaptive_avg_pool", output_shape=(3, 5)),
     "adaptive max": Row("adaptive_max_pool", output_shape=(3, 4)),
     "adaptive indices": Row("adaptive_max_pool_with_indices", output_shape=(3, 4)),
+    "area": Row("area_pool", output_shape=(3, 10)),
     "global avg": Row("global_avg_pool", **_IMAGE),
     "global max": Row("global_max_pool", **_IMAGE),
     "global gem": Row("global_gem_pool", **_IMAGE),
@@ -170,16 +181,29 @@ FIRST_ROWS = {row.function: row for row in reversed(TABLE.values())}
 SCORED_ROWS = {
     f"{name}, scored": Row(name, "scores", **row.options)
     for name, row in FIRST_ROWS.items()
-    if "weights" in row.parameters
+    if {"weights", "scores"} <= set(row.parameters)
 }
+# Without weights, these take another way through their rules.
+UNWEIGHTED_ROWS = {
+    f"{name}, unweighted": FIRST_ROWS[name].without("weights")
+    for name in ("avg_pool", "stats_pool")
+}
+# It takes no floats, and so has no derivative to test.
+MODE = _sliding("mode_pool", (3, 2), 2, 1)
 
 
 def _unpooled(x):
     return jaxpool.max_unpool(*jaxpool.max_pool_with_indices(x, (3, 3), 2, 1), x.shape[-3:-1])
 
 
+def _times_the_mode(x):
+    mode = jaxpool.mode_pool(jax.numpy.round(x).astype(np.int32), (2, 2), 1, "SAME")
+    return mode.astype(x.dtype) * x
+
+
 # Each row as a function of its input, of shape (..., 8, 8, channels).
-EVERY = {name: row.of_input for name, row in TABLE.items()} | {"unpool": _unpooled}
+EVERY = {name: row.of_input for name, row in TABLE.items()}
+EVERY |= {"unpool": _unpooled, "mode": _times_the_mode}
 SLIDING = {name: EVERY[name] for name in _SLIDING}
 # Its random numbers follow the shape, so a part of the batch does not pool as in the whole.
 PER_EXAMPLE = [name for name in EVERY if name != "fractional"]
@@ -192,6 +216,10 @@ ONE_WINDOW = {
 } | {
     "one window, indices": lambda x: jaxpool.max_pool_with_indices(x, **_ONCE)[1] * x[:, :1, :1],
     "one window, masked": Row("avg_pool", "mask", **_ONCE).of_input,
+    "one window, weighted": Row("avg_pool", "weights", **_ONCE).of_input,
+    "one window, stats": Row("stats_pool", **_ONCE).of_input,
+    "one window, mode": lambda x: jaxpool.mode_pool(x.astype(int), **_ONCE) * x[:, :1, :1],
+    "one window, area": lambda x: jaxpool.area_pool(x, (1, 3)),
     "one window, custom": lambda x: jaxpool.pool(x, _mean_of_squares, **_ONCE),
     "one window, blur": lambda x: jaxpool.blur_pool(x, (3, 4), 16),
     "one window, adaptive": lambda x: jaxpool.adaptive_max_pool(x, (1, 3)),
@@ -215,5 +243,6 @@ NOT_LINEAR = {
 } | {
     "lp inf": lambda x: jaxpool.lp_pool(x, (2, 2), p=np.inf),
     "global gem": EVERY["global gem"],
+    "sliding deviation": lambda x: jaxpool.stats_pool(x, (2, 2), 1)[1],
     "deviation": lambda x: jaxpool.global_stats_pool(x, -2, eps=0)[1],
 }

@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
 from helpers import assert_close, assert_equal, assert_pairs_close, f32, normal, tied
-from table import FIRST_ROWS, SCORED_ROWS
+from table import FIRST_ROWS, MODE, SCORED_ROWS, UNWEIGHTED_ROWS
 
 import jaxpool
 import jaxpool.linen
@@ -42,9 +42,9 @@ def call_parameters(cls):
 
 
 @APIS
-@pytest.mark.parametrize("name", ROWS | SCORED_ROWS)
+@pytest.mark.parametrize("name", ROWS | SCORED_ROWS | UNWEIGHTED_ROWS)
 def test_a_layer_gives_the_references_result(api, name):
-    row = (ROWS | SCORED_ROWS)[name]
+    row = (ROWS | SCORED_ROWS | UNWEIGHTED_ROWS)[name]
     cls = layer_class(api, row.function)
     arrays = row.draw(row.every_array, (2, 7, 7, 3))
     # As lists, which cannot be hashed, and so a layer must not keep.
@@ -56,7 +56,7 @@ def test_a_layer_gives_the_references_result(api, name):
 
 
 @APIS
-@pytest.mark.parametrize("function", ROWS)
+@pytest.mark.parametrize("function", [*ROWS, MODE.function])
 def test_a_layer_takes_its_functions_arguments(api, function):
     def listed(fn, others):
         parameters = inspect.signature(fn).parameters.values()
@@ -73,6 +73,13 @@ def test_a_layer_hands_every_option_on_however_it_is_written(api):
     options = {"dilation": np.int8(2), "ceil_mode": True, "pad_mode": "wrap", "axes": [2, 1]}
     got = call(api.GeMPool(*window, p=np.array([1.0, 2.0, 3.0]), eps=0.5, **options), X)
     assert_close(got, reference.gem_pool(X, *window, p=[1, 2, 3], eps=0.5, **options))
+
+
+@APIS
+def test_mode_layer(api):
+    labels = X.astype(np.int8)
+    got = call(api.ModePool(**MODE.options), labels, mask=labels != 0)
+    assert_equal([got], MODE.wanted(x=labels, mask=labels != 0)[0])
 
 
 @APIS

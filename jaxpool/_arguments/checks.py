@@ -174,8 +174,8 @@ def named_axes(
         if not may_be_symbolic and not isinstance(shape[axis], int):
             raise TypeError(
                 f"axes {axes!r} pools the symbolic length {shape[axis]} of shape {shape}. Fix "
-                "that length; only max_pool, min_pool, avg_pool, an adaptive pool to a size of 1, "
-                "and the global and segment pools take one."
+                "that length; only max_pool, min_pool, sum_pool, avg_pool without weights, an "
+                "adaptive pool to a size of 1, and the global and segment pools take one."
             )
         if shape[axis] == 0:
             raise ValueError(
@@ -224,8 +224,8 @@ def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None
         raise TypeError(
             f"mask must be boolean, and True where an element counts; got dtype {mask.dtype}. For "
             "a mask of ones and zeros, pass mask == 1. For an additive mask of 0 and a large "
-            "negative number, pass mask == 0. For weights, the global and segment averages and "
-            "statistics take weights=."
+            "negative number, pass mask == 0. For weights, the averages and statistics take "
+            "weights=."
         )
     return _broadcastable("mask", mask, shape)
 

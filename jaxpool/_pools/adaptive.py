@@ -1,14 +1,18 @@
 """Pools that are told the size of their output."""
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks
 from jaxpool._arguments.checks import Ints, OutputShape, Ties
-from jaxpool._pools.average import pool_mean
 from jaxpool._pools.extrema import pool_extrema
 from jaxpool._pools.marks import site
+from jaxpool._pools.reductions import pool_mean
+from jaxpool._rules.area import area_mean
 from jaxpool._windows.window import Window
+
+_area_mean = jax.jit(area_mean, static_argnames="window")
 
 
 @site()
@@ -36,6 +40,25 @@ def adaptive_avg_pool(
     """
     x = checks.numeric_array("x", x)
     return pool_mean(Window.adaptive(x.shape, output_shape, axes, may_be_symbolic=True), x, None)
+
+
+@site()
+def area_pool(x: ArrayLike, output_shape: OutputShape, *, axes: Ints | None = None) -> Array:
+    """Resize `x` to `output_shape`, up or down, and keep its mean.
+
+    Each pooled axis is cut into equal cells, and each element is weighted by its overlap with a
+    cell. The arguments are those of [`jaxpool.adaptive_avg_pool`][], which instead counts an
+    element whole in every cell that it touches.
+
+    Returns:
+        The shape and dtype that [`jaxpool.adaptive_avg_pool`][] gives.
+
+    Examples:
+        >>> area_pool(jnp.array([0.0, 9.0, 0.0]), 2, axes=0)
+        Array([3., 3.], dtype=float32)
+    """
+    x = checks.numeric_array("x", x)
+    return _area_mean(Window.adaptive(x.shape, output_shape, axes, may_be_symbolic=True), x)
 
 
 @site(picks="max", relu_may_move=True)

@@ -1,4 +1,4 @@
-"""What a global pool and its namesake over segments share: their own options, and their rule."""
+"""What the sliding, global and segment forms of a reduction share: its options, and its rule."""
 
 from typing import Any
 
@@ -8,15 +8,15 @@ from jax.typing import ArrayLike
 
 from jaxpool._arguments import checks
 from jaxpool._backends.barriers import not_folded
-from jaxpool._pools.average import pool_mean
 from jaxpool._rules.ends import group_end
 from jaxpool._rules.group_median import group_median
-from jaxpool._rules.mean import window_total
+from jaxpool._rules.mean import window_mean, window_total
 from jaxpool._rules.moment_sums import Deviation
 from jaxpool._rules.moments import Weighting, mean_and_std, weighted_mean
 from jaxpool._rules.softmax import group_softmax
 from jaxpool._windows.window import Window
 
+pool_mean = jax.jit(window_mean, static_argnames=("with_padding", "divisor"))
 _total = jax.jit(window_total)
 _weighted_mean = jax.jit(weighted_mean)
 _mean_and_std = jax.jit(mean_and_std, static_argnames="deviation")
@@ -25,7 +25,7 @@ _end = jax.jit(group_end, static_argnames="last")
 _softmax = jax.jit(group_softmax)
 
 
-def _weighting(weights: Any, scores: Any, shape: tuple[int, ...]) -> Weighting:
+def checked_weighting(weights: Any, scores: Any, shape: tuple[int, ...]) -> Weighting:
     if weights is not None and scores is not None:
         raise ValueError(
             "weights and scores were both given, but scores make the weights. Pass one, such as "
@@ -38,6 +38,19 @@ def _weighting(weights: Any, scores: Any, shape: tuple[int, ...]) -> Weighting:
     return checked if checks.holds_tracer((weights, scores)) else jax.tree.map(not_folded, checked)
 
 
+def checked_deviation(eps: float, correction: float, weighting: Weighting) -> Deviation:
+    deviation = Deviation(
+        checks.small_offset("eps", eps, 1e-5), checks.small_offset("correction", correction, 1)
+    )
+    if deviation.correction and jax.tree.leaves(weighting):
+        raise ValueError(
+            f"correction {correction} is taken from a count, so it cannot be given with "
+            f"{'scores' if weighting.weights is None else 'weights'}. Leave it out, or pass a "
+            "mask instead."
+        )
+    return deviation
+
+
 def pool_sum(window: Window, x: Array, mask: ArrayLike | None) -> Array:
     return _total(window, x, checks.checked_mask(mask, x.shape))
 
@@ -45,7 +58,10 @@ def pool_sum(window: Window, x: Array, mask: ArrayLike | None) -> Array:
 def pool_average(
     window: Window, x: Array, mask: ArrayLike | None, weights: Any, scores: Any
 ) -> Array:
-    mask, weighting = checks.checked_mask(mask, x.shape), _weighting(weights, scores, x.shape)
+    mask, weighting = (
+        checks.checked_mask(mask, x.shape),
+        checked_weighting(weights, scores, x.shape),
+    )
     if weights is None and scores is None:
         return pool_mean(window, x, mask)
     return _weighted_mean(window, x, mask, weighting)
@@ -60,16 +76,11 @@ def pool_statistics(
     eps: float,
     correction: float,
 ) -> tuple[Array, Array]:
-    mask, weighting = checks.checked_mask(mask, x.shape), _weighting(weights, scores, x.shape)
-    deviation = Deviation(
-        checks.small_offset("eps", eps, 1e-5), checks.small_offset("correction", correction, 1)
+    mask, weighting = (
+        checks.checked_mask(mask, x.shape),
+        checked_weighting(weights, scores, x.shape),
     )
-    if deviation.correction and (weights is not None or scores is not None):
-        raise ValueError(
-            f"correction {correction} is taken from a count, so it cannot be given with "
-            f"{'scores' if weights is None else 'weights'}. Leave it out, or pass a mask instead."
-        )
-    return _mean_and_std(window, x, mask, weighting, deviation)
+    return _mean_and_std(window, x, mask, weighting, checked_deviation(eps, correction, weighting))
 
 
 def pool_median(window: Window, x: Array, mask: ArrayLike | None, ties: str) -> Array:

@@ -27,6 +27,12 @@ class Sliding(NamedTuple):
     def in_callers_input(self, indices: Array) -> Array:
         return indices if self.border is None else _indices_of_sources(*self.border, indices)
 
+    def padded(self, weights: Array) -> Array:
+        """An array that broadcasts to the caller's input, with the copies that `x` holds."""
+        if self.border is None:
+            return weights
+        return _with_copies(*self.border, self.border[0].at_full_length(weights), None)[0]
+
 
 def parse_sliding(
     x: Array,

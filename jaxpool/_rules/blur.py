@@ -38,7 +38,7 @@ def _blur(backend: Backend, window: Window, x: Array, *, mode: str) -> list[Arra
     for slide in slides:
         dtype = x.dtype if slide is slides[-1] else dtypes.sum_dtype(x.dtype)
         if matrix := _matrix(backend, slide, mode):
-            y = backend.isolate(functools.partial(matrix.times, dtype=dtype), y)
+            y = backend.isolate(functools.partial(matrix.times, backend, dtype=dtype), y)
         else:
             y = _by_slices(slide, mode, dtypes.widened(y)).astype(dtype)
     return [y]
@@ -50,7 +50,9 @@ def _spread_blur(backend: Backend, window: Window, grad: Array, *, mode: str) ->
     for slide in reversed(slides):
         dtype = grad.dtype if slide is slides[0] else dtypes.sum_dtype(grad.dtype)
         if matrix := _matrix(backend, slide, mode):
-            y = backend.isolate(functools.partial(matrix.transposed().times, dtype=dtype), y)
+            y = backend.isolate(
+                functools.partial(matrix.transposed().times, backend, dtype=dtype), y
+            )
         else:
             lengths = [slide.length if axis == slide.axis else n for axis, n in enumerate(y.shape)]
             y, blur = dtypes.widened(y), functools.partial(_by_slices, slide, mode)

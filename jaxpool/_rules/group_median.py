@@ -12,8 +12,9 @@ from jaxpool._arguments import dtypes
 from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.interface import Backend, Monoid, Term
 from jaxpool._primitive.operation import Operation
+from jaxpool._rules.interpolation import interpolated, quantile_ranks
 from jaxpool._rules.max import collect_from_winners
-from jaxpool._rules.median import count_to_middles, keys_of, midpoint, value_of
+from jaxpool._rules.quantile import count_to_ranks, keys_of, value_of
 from jaxpool._windows.geometry import is_surely_at_least
 from jaxpool._windows.window import Window
 
@@ -44,8 +45,8 @@ def _group_median(
     def per_group(term: Term, outputs: list[Array], monoid: Monoid) -> Array:
         return loops.reduce(term(keys, *map(loops.spread_evenly, outputs)), monoid)
 
-    is_full = mask is None and not (window.is_segmented or window.is_symbolic)
-    middles = count_to_middles(per_group, x.dtype, window.size if is_full else None)
+    ranks = quantile_ranks(window, 0.5, mask, x)
+    middles = count_to_ranks(per_group, x.dtype, ranks.places)
 
     def holders(keys: Array, middles: list[Array]) -> list[Array]:
         is_present = True if mask is None else mask
@@ -58,7 +59,7 @@ def _group_median(
             for key in middles
         ]
 
-    y = functools.reduce(midpoint, (value_of(key, x.dtype) for key in middles))
+    y = interpolated([value_of(key, x.dtype) for key in middles], ranks.shares)
     # For memory: fused into the backward pass, the holders would keep the keys alive.
     return [y.astype(x.dtype), *backend.isolate(holders, keys, middles)]
 

@@ -23,7 +23,7 @@ from jaxpool._windows.window import Window
 
 # The largest element that counts is scaled to this. Its square has room for any number of terms,
 # and does not vanish under the smallest weight.
-_SCALED_PEAK = 2.0**40
+SCALED_PEAK = 2.0**40
 # Times this, the smallest element does not vanish under a weight that counts, or in a mean.
 _BOOST = 2.0**24
 # A variance is a mean square less a squared mean. The subtraction costs no digit if the first is
@@ -96,8 +96,15 @@ class Average:
         count = self.total
         if count is None:
             count = window_count(self.window, None, variance.ndim, variance.dtype)
-        is_enough = count > correction
-        return variance * masked(count / jnp.where(is_enough, count - correction, 1.0), is_enough)
+        return corrected(variance, count, correction)
+
+
+def corrected(variance: Array, count: Array, correction: float) -> Array:
+    """A population's `variance`, over its `count` less `correction`; 0 if that leaves nothing."""
+    if not correction:
+        return variance
+    is_enough = count > correction
+    return variance * masked(count / jnp.where(is_enough, count - correction, 1.0), is_enough)
 
 
 def find_moments(
@@ -240,7 +247,7 @@ def _with_scales(
         # product with one into a select, which would hide a NaN (JAX 0.10.2 and 0.12.1).
         x *= jnp.abs(jnp.sign(weights))
     peak = peak_of(window, jnp.abs(x))
-    unit = power_of_two_below(jnp.maximum(peak, math.sqrt(deviation.eps)) / _SCALED_PEAK)
+    unit = power_of_two_below(jnp.maximum(peak, math.sqrt(deviation.eps)) / SCALED_PEAK)
     shrink = shrinking(window, x)
     # This needs no peak, so one reading of `x` can give both.
     rough = finite(average.of(x * shrink) * exact_reciprocal(shrink))

@@ -51,12 +51,12 @@ def mean_and_std(
     mean, std = _pooled(window, deviation, x, mask, weighting)
     if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize >= mean.dtype.itemsize:
         # As floats, large integers lose their last digits, which may be all that they differ by.
-        distances = _distances(x, to_members(window, lax.stop_gradient(mean)))
-        _, std = _pooled(window, deviation, distances, mask, weighting)
+        centred = distances(x, to_members(window, lax.stop_gradient(mean)))
+        _, std = _pooled(window, deviation, centred, mask, weighting)
     return mean, std
 
 
-def _distances(integers: Array, centre: Array) -> Array:
+def distances(integers: Array, centre: Array) -> Array:
     """From an integer near `centre`, as floats. They are rounded only after the subtraction."""
     centre = jnp.where(jnp.isnan(centre), 0.0, centre)
     pivot, unsigned = centre.astype(integers.dtype), f"uint{8 * integers.dtype.itemsize}"
@@ -88,7 +88,7 @@ def _pooled(
         results = [y if factor is None else y * factor for y in jax.tree.leaves(found[:2])]
         return [y.astype(dtypes.mean_dtype(x.dtype)) for y in results]
 
-    return recomputed(pooled)(window, x, mask, weighting)
+    return recomputed(pooled, _moments, _survey_weights, group_peak)(window, x, mask, weighting)
 
 
 @replaceable
@@ -111,13 +111,13 @@ def window_moments(
 
 
 @replaceable
-def recomputed(pooled: Any) -> Any:
-    # Left alone, JAX would save the slopes, at the size of the input and in 32 bits.
-    return jax.checkpoint(pooled, prevent_cse=False, policy=_is_worth_saving)
+def recomputed(pooled: Any, *saved: Operation) -> Any:
+    """Left alone, JAX would save the slopes, at the size of the input and in 32 bits."""
 
+    def is_saved(primitive: Any, *operands: Any, **params: Any) -> bool:
+        return any(primitive is operation.primitive for operation in saved)
 
-def _is_worth_saving(primitive: Any, *operands: Any, **params: Any) -> bool:
-    return primitive in (_moments.primitive, _survey_weights.primitive, group_peak.primitive)
+    return jax.checkpoint(pooled, prevent_cse=False, policy=is_saved)
 
 
 @Operation.forward

@@ -42,8 +42,9 @@ class Pass:
         return self.target == _OUTPUT
 
 
-ApplyPass = Callable[[Pass, Array], Array]
-Merge = Callable[[Array, Array], Array]
+# A level is an array, or a pytree of them.
+ApplyPass = Callable[[Pass, Any], Any]
+Merge = Callable[[Any, Any], Any]
 # One axis, or two that are pooled together. A long one takes several passes.
 _Stage = Slide | Bins | Grid
 
@@ -95,7 +96,7 @@ class Plan:
             _merge_into(levels, pass_.target, step(pass_, levels[pass_.source]), merge)
         return levels
 
-    def backward(self, y: Array, step: ApplyPass, merge: Merge = jnp.add) -> dict[int, Array]:
+    def backward(self, y: Any, step: ApplyPass, merge: Merge = jnp.add) -> dict[int, Any]:
         """Every level, given the output and what a pass makes of its target."""
         levels = {self.output: y}
         for pass_ in reversed(self.passes):

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.exponent import check_broadcasts
-from jaxpool._pools import adaptive, average, extrema, fractional, unpool
+from jaxpool._pools import adaptive, extrema, fractional, reductions, unpool
 from jaxpool._pools.marks import site_of_its_name
 from jaxpool._windows.window import Window
 from jaxpool.compat import _torch_arithmetic as arithmetic
@@ -103,7 +103,7 @@ def avg_pool(
     if divisor == 0:
         raise ValueError("divisor_override must not be 0. Pass None for the usual divisor.")
     if not jnp.issubdtype(x.dtype, jnp.integer):
-        y = average.pool_mean(window, x, None, with_padding, divisor and abs(divisor))
+        y = reductions.pool_mean(window, x, None, with_padding, divisor and abs(divisor))
         return -y if divisor and divisor < 0 else y
     if divisor is None or divisor >= window.size:
         return arithmetic.truncated_mean(window, x, with_padding, divisor)

@@ -32,6 +32,7 @@ from jaxpool.reference._resizing import (
     adaptive_avg_pool,
     adaptive_max_pool,
     adaptive_max_pool_with_indices,
+    area_pool,
     fractional_max_pool,
     max_unpool,
 )
@@ -59,14 +60,19 @@ from jaxpool.reference._sliding import (
     max_pool_with_indices,
     median_pool,
     min_pool,
+    mode_pool,
     pool,
     pool_mask,
+    quantile_pool,
+    stats_pool,
+    sum_pool,
 )
 
 __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "adaptive_max_pool_with_indices",
+    "area_pool",
     "avg_pool",
     "blur_pool",
     "fractional_max_pool",
@@ -88,8 +94,10 @@ __all__ = [
     "max_unpool",
     "median_pool",
     "min_pool",
+    "mode_pool",
     "pool",
     "pool_mask",
+    "quantile_pool",
     "segment_avg_pool",
     "segment_first_pool",
     "segment_gem_pool",
@@ -102,4 +110,6 @@ __all__ = [
     "segment_softmax",
     "segment_stats_pool",
     "segment_sum_pool",
+    "stats_pool",
+    "sum_pool",
 ]

@@ -11,8 +11,8 @@ from jaxpool.reference._rules import (
     at_place,
     deviation,
     generalised_mean,
-    median,
     picking,
+    quantile,
     smooth_maximum,
     total,
     weighted_mean,
@@ -172,7 +172,7 @@ def global_median_pool(
         >>> reference.global_median_pool([5, 1, 3], 0)
         array(3.)
     """
-    return whole(x, axes, mask, keepdims), median(ties)
+    return whole(x, axes, mask, keepdims), quantile(0.5, ties)
 
 
 @Pool

@@ -31,6 +31,30 @@ def adaptive_avg_pool(x: ArrayLike, output_shape: Any, *, axes: Any = None) -> R
 
 
 @Pool
+def area_pool(x: ArrayLike, output_shape: Any, *, axes: Any = None) -> Recipe:
+    """The mean over each of a given number of equal cells: an element's slope is its overlap.
+
+    Returns:
+        What [`jaxpool.area_pool`][] gives for these arguments, of the same shape, in NumPy.
+
+    Examples:
+        >>> reference.area_pool([0, 9, 0], 2, axes=0)
+        array([3., 3.])
+    """
+    layout = adaptive(x, output_shape, axes)
+
+    def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
+        slopes, places = np.ones(len(values)), np.array(window.elements)
+        for axis in layout.axes:
+            width = layout.x.shape[axis] / layout.shape[axis]
+            start, at = window.output[axis] * width, places[:, axis]
+            slopes *= (np.minimum(at + 1, start + width) - np.maximum(at, start)) / width
+        return values @ slopes, slopes
+
+    return layout, rule
+
+
+@Pool
 def adaptive_max_pool(
     x: ArrayLike, output_shape: Any, *, axes: Any = None, ties: str = "split"
 ) -> Recipe:

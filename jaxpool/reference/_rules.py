@@ -1,5 +1,6 @@
 """From a window's elements to its value, and the value's slope in each element."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -47,13 +48,21 @@ def at_place(place: int) -> Rule:
     return rule
 
 
-def median(ties: str) -> Rule:
+def quantile(q: float, ties: str) -> Rule:
     def rule(values: np.ndarray, window: Window) -> tuple[Any, np.ndarray]:
-        low, low_slopes = picking(lambda v: np.sort(v)[(len(v) - 1) // 2], ties)(values, window)
-        high, high_slopes = picking(lambda v: np.sort(v)[len(v) // 2], ties)(values, window)
-        return (low + high) / 2, (low_slopes + high_slopes) / 2
+        place = round(q * (len(values) - 1), 9)
+        low, low_slopes = picking(lambda v: np.sort(v)[math.floor(place)], ties)(values, window)
+        high, high_slopes = picking(lambda v: np.sort(v)[math.ceil(place)], ties)(values, window)
+        share = place % 1
+        value = low * (1 - share) + high * share if share else low
+        return value, low_slopes * (1 - share) + high_slopes * share
 
     return rule
+
+
+def commonest(values: np.ndarray, _: Window) -> tuple[Any, np.ndarray]:
+    labels, counts = np.unique(values, return_counts=True)
+    return labels[counts.argmax()], np.zeros(len(values))
 
 
 def for_window(p: ArrayLike, layout: Layout, window: Window) -> float:

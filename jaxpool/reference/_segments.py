@@ -11,8 +11,8 @@ from jaxpool.reference._rules import (
     at_place,
     deviation,
     generalised_mean,
-    median,
     picking,
+    quantile,
     smooth_maximum,
     softmax,
     total,
@@ -226,7 +226,7 @@ def segment_median_pool(
         >>> reference.segment_median_pool([5, 1, 3], [1, 1, 1], 2)
         array([0., 3.])
     """
-    return segments(x, segment_ids, num_segments, axis, mask), median(ties)
+    return segments(x, segment_ids, num_segments, axis, mask), quantile(0.5, ties)
 
 
 @Pool

@@ -10,13 +10,17 @@ from numpy.typing import ArrayLike
 from jaxpool.reference._layouts import lay_out, one_per_axis, pooled_axes, slide, sliding
 from jaxpool.reference._loops import Pool, Recipe, Window, float64
 from jaxpool.reference._rules import (
+    commonest,
+    deviation,
     for_window,
     generalised_mean,
     mean,
-    median,
     norm_of,
     picking,
+    quantile,
     smooth_maximum,
+    total,
+    weighted_mean,
     with_indices,
 )
 
@@ -103,6 +107,32 @@ def min_pool(
 
 
 @Pool
+def sum_pool(
+    x: ArrayLike,
+    window_shape: Any,
+    strides: Any = None,
+    padding: Any = "VALID",
+    *,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    mask: Any = None,
+    axes: Any = None,
+    pad_mode: str | None = None,
+) -> Recipe:
+    """The sum of each window: every slope is 1.
+
+    Returns:
+        What [`jaxpool.sum_pool`][] gives for these arguments, of the same shape, in NumPy.
+
+    Examples:
+        >>> reference.sum_pool([1, 7, 7, 3], 2, axes=0)
+        array([ 8., 10.])
+    """
+    layout = sliding(x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode)
+    return layout, total
+
+
+@Pool
 def avg_pool(
     x: ArrayLike,
     window_shape: Any,
@@ -116,8 +146,9 @@ def avg_pool(
     pad_mode: str | None = None,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    weights: Any = None,
 ) -> Recipe:
-    """The mean of each window: every element has the same slope.
+    """The mean of each window: an element's slope is its share of the weight.
 
     Returns:
         What [`jaxpool.avg_pool`][] gives for these arguments, of the same shape, in NumPy.
@@ -127,7 +158,42 @@ def avg_pool(
         array([4., 5.])
     """
     layout = sliding(x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode)
+    if weights is not None:
+        return layout, weighted_mean(layout, weights, None)
     return layout, mean(count_include_pad, divisor_override)
+
+
+@Pool
+def stats_pool(
+    x: ArrayLike,
+    window_shape: Any,
+    strides: Any = None,
+    padding: Any = "VALID",
+    *,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    mask: Any = None,
+    axes: Any = None,
+    pad_mode: str | None = None,
+    weights: Any = None,
+    eps: float = 0,
+    correction: float = 0,
+) -> Recipe:
+    """The mean and the standard deviation of each window. `.grad` takes a pair of gradients.
+
+    Returns:
+        What [`jaxpool.stats_pool`][] gives for these arguments, of the same shape, in NumPy.
+
+    Examples:
+        >>> reference.stats_pool([1, 5, 5], 2, 1, axes=0)
+        (array([3., 5.]), array([2., 0.]))
+    """
+    layout = sliding(x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode)
+    return (
+        layout,
+        weighted_mean(layout, weights, None),
+        deviation(layout, weights, None, eps, correction),
+    )
 
 
 @Pool
@@ -236,7 +302,61 @@ def median_pool(
         array([2., 3.])
     """
     layout = sliding(x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode)
-    return layout, median(ties)
+    return layout, quantile(0.5, ties)
+
+
+@Pool
+def quantile_pool(
+    x: ArrayLike,
+    window_shape: Any,
+    strides: Any = None,
+    padding: Any = "VALID",
+    *,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    mask: Any = None,
+    axes: Any = None,
+    pad_mode: str | None = None,
+    q: float,
+    ties: str = "split",
+) -> Recipe:
+    """The element `q` of the way through each sorted window, or a point between two.
+
+    Returns:
+        What [`jaxpool.quantile_pool`][] gives for these arguments, of the same shape, in NumPy.
+
+    Examples:
+        >>> reference.quantile_pool([1, 90, 2, 4], 3, 1, q=0.25, axes=0)
+        array([1.5, 3. ])
+    """
+    layout = sliding(x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode)
+    return layout, quantile(q, ties)
+
+
+@Pool
+def mode_pool(
+    x: ArrayLike,
+    window_shape: Any,
+    strides: Any = None,
+    padding: Any = "VALID",
+    *,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    mask: Any = None,
+    axes: Any = None,
+    pad_mode: str | None = None,
+) -> Recipe:
+    """The commonest element of each window, and the smallest of those that tie.
+
+    Returns:
+        What [`jaxpool.mode_pool`][] gives for these arguments, of the same shape, in NumPy.
+
+    Examples:
+        >>> reference.mode_pool([0, 0, 7, 5, 9, 9], 3, axes=0)
+        array([0., 9.])
+    """
+    layout = sliding(x, window_shape, strides, padding, dilation, ceil_mode, mask, axes, pad_mode)
+    return layout, commonest
 
 
 @Pool

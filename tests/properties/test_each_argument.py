@@ -10,12 +10,12 @@ import pytest
 from helpers import assert_close, assert_equal, weights
 from jax import lax
 from jax.sharding import AxisType
-from table import FIRST_ROWS, SCORED_ROWS
+from table import FIRST_ROWS, SCORED_ROWS, UNWEIGHTED_ROWS
 from tiers import slow
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
-ROWS = FIRST_ROWS | SCORED_ROWS
+ROWS = FIRST_ROWS | SCORED_ROWS | UNWEIGHTED_ROWS
 SHAPE = (2, 7, 7, 3)
 QUICK = {("global_avg_pool", ("x",)), ("max_unpool", ("y",))}
 
@@ -35,7 +35,7 @@ each_subset = pytest.mark.parametrize(
         )
         for function, row in ROWS.items()
         for subset in subsets(row.every_array)
-        if function in FIRST_ROWS or "scores" in subset
+        if function not in SCORED_ROWS or "scores" in subset
     ],
 )
 

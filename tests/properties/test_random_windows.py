@@ -14,6 +14,7 @@ from helpers import (
     assert_equal,
     assert_pairs_close,
     normal,
+    tied,
     value_and_gradient,
     weights,
 )
@@ -29,6 +30,13 @@ OPTIONS = {
     "max_pool": TIES,
     "min_pool": TIES,
     "median_pool": TIES,
+    "quantile_pool": st.fixed_dictionaries(
+        {
+            "q": st.sampled_from([0, 0.1, 1 / 3, 0.75, 1]),
+            "ties": st.sampled_from(["split", "first"]),
+        }
+    ),
+    "sum_pool": st.just({}),
     "avg_pool": st.fixed_dictionaries(
         {"count_include_pad": st.booleans(), "divisor_override": st.sampled_from([None, None, 3])}
     ),
@@ -108,7 +116,9 @@ def test_each_rule_equals_the_reference_on_each_back_end(backend, name, case, da
     check_against_reference(name, case, data)
 
 
-@pytest.mark.parametrize("name", ["median_pool", "gem_pool", "logsumexp_pool"])
+@pytest.mark.parametrize(
+    "name", ["median_pool", "quantile_pool", "sum_pool", "gem_pool", "logsumexp_pool"]
+)
 @given(case=cases(), data=st.data())
 def test_the_pools_built_on_those_rules_equal_the_reference(name, case, data):
     check_against_reference(name, case, data)
@@ -140,6 +150,36 @@ def check_against_reference(name, case, data):
     wanted = y, y, loops.grad(weights(y.shape), x, **options)
     run = results if data.draw(st.booleans(), label="eager") else jax.jit(results)
     assert_pairs_close(run(x), wanted, **tolerance)
+
+
+@given(case=cases(), data=st.data())
+def test_statistics_equal_the_reference(backend, case, data):
+    x, options = 1e4 + case.x, {"eps": data.draw(st.sampled_from([0, 0.5]))}
+    if data.draw(st.booleans(), label="weighted"):
+        options["weights"] = np.abs(tied([data.draw(st.sampled_from([n, 1])) for n in x.shape]))
+    else:
+        options["correction"] = data.draw(st.sampled_from([0, 1]))
+    if case.window["mask"] is not None:
+        x = np.where(case.window["mask"], x, np.nan)
+    wanted = reference.stats_pool(x, **case.window, **options)
+    cotangents = weights(wanted[0].shape), normal(wanted[0].shape)
+    grad = reference.stats_pool.grad(cotangents, x, **case.window, **options)
+
+    @jax.jit
+    def results(x):
+        pair, pullback = jax.vjp(case.pool("stats_pool", **options), x)
+        return pair, *pullback(cotangents)
+
+    pair, got = results(x)
+    assert_pairs_close(pair, wanted)
+    # It is a sum of terms that may cancel.
+    assert_close(got, grad, atol=2e-6 * np.abs(grad).max())
+
+
+@given(case=cases())
+def test_modes_equal_the_reference(case):
+    labels = case.x.astype(np.int32)
+    assert_equal(case.pool("mode_pool")(labels), reference.mode_pool(labels, **case.window))
 
 
 @given(case=cases())
@@ -202,7 +242,10 @@ SLIDES = ["window_shape", "strides", "padding", "dilation", "ceil_mode", "axes",
 ARGUMENTS = {
     "max_pool": [*SLIDES, "ties"],
     "max_pool_with_indices": SLIDES,
-    "avg_pool": [*SLIDES, "count_include_pad", "divisor_override"],
+    "avg_pool": [*SLIDES, "count_include_pad", "divisor_override", "weights"],
+    "sum_pool": SLIDES,
+    "stats_pool": [*SLIDES, "weights", "eps", "correction"],
+    "area_pool": ["output_shape", "axes"],
     "lp_pool": [*SLIDES, "p"],
     "gem_pool": [*SLIDES, "p", "eps"],
     "logsumexp_pool": [*SLIDES, "sharpness"],

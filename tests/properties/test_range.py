@@ -33,6 +33,11 @@ ROWS = {name: row for name, row in TABLE.items() if name != "custom"} | {
     "global gem traced": Row("global_gem_pool", "p", "mask", eps=0, axes=(-3, -2)),
     "logsumexp traced": Row("logsumexp_pool", "sharpness", **_LONG),
     "median, long": Row("median_pool", window_shape=(5, 7), strides=3, padding=1),
+    "quantile, long": Row("quantile_pool", q=0.9, window_shape=(5, 7), strides=3, padding=1),
+    "avg weighted, long": Row("avg_pool", "weights", "mask", **_LONG),
+    "sliding deviation": Row("stats_pool", window_shape=(4, 5), strides=(1, 2)),
+    "sliding deviation, long": Row("stats_pool", "mask", eps=1e-5, correction=1, **_LONG),
+    "sliding deviation weighted": Row("stats_pool", "weights", **_LONG),
     "deviation": Row("global_stats_pool", eps=0, axes=(-3, -2)),
     "deviation of rows": Row("global_stats_pool", eps=0, axes=-2),
     "deviation weighted": Row("global_stats_pool", "weights", eps=0, axes=-2),
@@ -50,6 +55,7 @@ _SCALED += [
     "segment deviation weighted",
     "segment avg weighted",
     "segment avg scored",
+    "sliding deviation weighted",
 ]
 
 
@@ -106,6 +112,9 @@ def cases(name, dtype):
                 stored(weights(y.shape) * float(cotangent_size) * (i == j), dtype)
                 for j, y in enumerate(values)
             ]
+            if i:
+                # A window of a few elements can have a subnormal deviation, which is taken for 0.
+                cotangents[i] *= values[i] >= FLOAT32.tiny
             grad = row.wanted_gradient(cotangents, **arrays)
             found.append((arrays, cotangents, values, indices, grad))
     return found
@@ -150,7 +159,7 @@ def check(name, dtype, wrap=lambda pool: pool):
         atol = 0 if row.input == "scores" else atol
         # As in `jnp.mean`, a plain sum must fit the float that it is taken in.
         is_weighted = bool({"weights", "scores"} & set(arrays))
-        is_a_sum = row.function.endswith(("avg_pool", "_sum_pool")) and not is_weighted
+        is_a_sum = row.function.endswith(("avg_pool", "sum_pool")) and not is_weighted
         may_overflow = is_a_sum & (per_channel(np.sum, abs(x)) > FLOAT32.max)
         for got, wanted in zip([*got_values, *forward(arrays)], values * 2, strict=True):
             assert_accurate(got, wanted, atol, dtype, f"The value {what}", may_overflow)

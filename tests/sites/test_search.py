@@ -106,6 +106,8 @@ def test_each_of_our_pools_is_one_site_under_its_own_name():
     for name, pool in EVERY.items():
         words = name.split()[: 1 + name.startswith(("adaptive", "global", "segment"))]
         usual = {
+            # Like any pool of integers, it has no gradient to see.
+            "mode": [],
             "fractional": ["fractional_max_pool"],
             "unpool": ["max_pool_with_indices", "max_unpool"],
         }

@@ -117,6 +117,7 @@ def test_taylor_series_go_through(around):
     assert_close(series(lambda x: jaxpool.lp_pool(x, 2, axes=0)), [5, 3 / 5, 16 / 125])
     assert_close(series(lambda x: jaxpool.global_max_pool(-x * x, 0)), [-9, -6, -2])
     assert_close(series(lambda x: jaxpool.global_stats_pool(x, 0, eps=0)[1]), [0.5, -0.5, 0])
+    assert_close(series(lambda x: jaxpool.stats_pool(x, 2, axes=0)[1]), [0.5, -0.5, 0])
     ids, x = jnp.array([0, 0]), f32([3, 4])
     if jax.__version_info__ < (0, 12):
         assert_close(series(lambda x: jaxpool.segment_sum_pool(x * x, ids, 1)), [25, 6, 2])

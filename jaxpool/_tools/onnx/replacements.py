@@ -15,6 +15,7 @@ from jaxpool._pools.marks import as_one_pool
 from jaxpool._primitive.operation import inline_backend
 from jaxpool._primitive.tangent_rule import with_tangent_rule
 from jaxpool._rules import bad_values, indexed, mean, moments, norm, padding, winners
+from jaxpool._rules.sliding_moments import sliding_moments
 from jaxpool._tools.onnx import native, portable, scatters, whole_pool
 from jaxpool._tools.plain.extrema import moving_with_winners
 from jaxpool._tools.plain.replacements import PLAIN, unchanged
@@ -50,6 +51,7 @@ _PORTABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     with_tangent_rule: unchanged,
     norm.norm_rule: norm.norm_value,
     moments.window_moments: usual(moments.window_moments),
+    sliding_moments: usual(sliding_moments),
     bad_values.shown_to_checkify: unchanged,
     through_a_select: unchanged,
     Swapper.__call__: functools.partial(_forward_only, "swap_pools"),

@@ -13,10 +13,10 @@ from jaxpool._backends.ordinary import ORDINARY
 from jaxpool._backends.segments import Segments
 from jaxpool._pools.marks import as_one_pool
 from jaxpool._primitive.operation import inline_backend
-from jaxpool._rules import formulas, group_median, median, moments, norm, winners
+from jaxpool._rules import formulas, group_median, moments, norm, quantile, sliding_moments, winners
 from jaxpool._rules.isolated_sums import with_isolated_gradient
 from jaxpool._tools.plain import extrema, smooth
-from jaxpool._tools.plain.median import group_median_of_floats, median_of_floats
+from jaxpool._tools.plain.quantile import group_median_of_floats, quantile_of_floats
 from jaxpool._tools.swap.swap import Swapper
 
 
@@ -47,13 +47,14 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     dtypes.power_of_two_below: smooth.power_of_two_below,
     dtypes.exact_reciprocal: lambda scale: 1 / scale,
     formulas.log_of_ratio: smooth.log_of_ratio,
-    median.median_of_floats: median_of_floats,
+    quantile.quantile_of_floats: quantile_of_floats,
     group_median.group_median_of_floats: group_median_of_floats,
     Segments.extremum_with_nan: extrema.segment_extremum_with_nan,
     # No custom backward rule and no checkpoint.
     winners.extremum: extrema.extremum,
     norm.norm_rule: smooth.norm_rule,
     moments.window_moments: smooth.window_moments,
+    sliding_moments.sliding_moments: smooth.sliding_moments,
     with_isolated_gradient: lambda window, x: x,
     moments.recomputed: unchanged,
     Swapper.__call__: _swap_pools_alone,

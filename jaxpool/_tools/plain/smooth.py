@@ -16,11 +16,14 @@ from jaxpool._arguments.mode import usual
 from jaxpool._backends.ordinary import through_a_select
 from jaxpool._primitive.tangent_rule import with_tangent_rule
 from jaxpool._rules import moments, norm
+from jaxpool._rules import sliding_moments as sliding
 from jaxpool._rules.formulas import Power, SmallPower
 from jaxpool._rules.groups import to_members
 from jaxpool._rules.mean import masked, window_sum
-from jaxpool._rules.moment_sums import Average, Deviation, Moments
+from jaxpool._rules.moment_sums import Average, Deviation, Moments, corrected
 from jaxpool._rules.norm import Fixed, Norm
+from jaxpool._rules.run_slopes import sum_of_powers
+from jaxpool._rules.runs import Elements, SlidingMoments
 from jaxpool._windows.window import Window
 
 
@@ -132,6 +135,39 @@ def _moments(
     square = average.corrected(average.of(score * score), deviation.correction)
     square += jnp.square(deviation.eps**0.5 / unit)
     return found._replace(std=_moving_with(std, jnp.sqrt(jnp.where(std == 0, 1.0, square)) * unit))
+
+
+def sliding_moments(
+    window: Window, elements: Elements, deviation: Deviation | None
+) -> SlidingMoments:
+    def rule(moves: Any, operands: Any, found: SlidingMoments) -> SlidingMoments:
+        moved = sliding.sliding_tangent(window, moves[0], operands[0], found, deviation)
+        return jax.tree.map(jnp.zeros_like, found)._replace(**moved)
+
+    return with_tangent_rule(_sliding_moments(window, elements, deviation), rule, elements)
+
+
+def _sliding_moments(
+    window: Window, elements: Elements, deviation: Deviation | None
+) -> SlidingMoments:
+    """The usual values, with the derivatives of sums of powers about the constant means."""
+    found = usual(sliding.sliding_moments)(window, lax.stop_gradient(elements), deviation)
+    weights = jnp.ones_like(elements.x)
+    weights = weights if elements.weights is None else weights * elements.weights
+    unscaled, scaled = sliding.frames_of(found)
+    summed = functools.partial(sum_of_powers, window, weights, elements, weighted=False)
+    total = summed(scaled, 0)
+    total = jnp.where(total == 0, 1.0, total)
+    offset = masked(summed(unscaled, 1) / total, jnp.isfinite(found.mean))
+    found = found._replace(mean=_moving_with(found.mean, offset))
+    if deviation is None or found.std is None or scaled.scale is None:
+        return found
+    variance = summed(scaled, 2) / total - jnp.square(summed(scaled, 1) / total)
+    square = corrected(variance, total, deviation.correction)
+    square += jnp.square(deviation.eps**0.5 / scaled.scale)
+    # A root has no derivative at 0.
+    std = jnp.sqrt(jnp.where(found.std == 0, 1.0, square)) * scaled.scale
+    return found._replace(std=_moving_with(found.std, std))
 
 
 def _moving_with(value: Array, formula: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The median with no bit cast: every window or group is laid out and sorted."""
+"""Quantiles with no bit cast: every window or group is laid out and sorted."""
 
 import functools
 
@@ -11,38 +11,37 @@ from jaxpool._backends.bits import wins
 from jaxpool._backends.ordinary import ORDINARY
 from jaxpool._rules import indexed
 from jaxpool._rules.groups import to_members
+from jaxpool._rules.interpolation import interpolated, quantile_ranks
 from jaxpool._rules.max import collect_from_winners, window_any
 from jaxpool._rules.mean import masked, window_sum
-from jaxpool._rules.median import midpoint
 from jaxpool._rules.patches import window_patches
 from jaxpool._tools.plain.extrema import moving_with_winners
 from jaxpool._windows.slicing import along
 from jaxpool._windows.window import Window
 
 
-def median_of_floats(window: Window, x: Array, mask: Array | None, ties: str) -> Array:
+def quantile_of_floats(window: Window, x: Array, mask: Array | None, q: float, ties: str) -> Array:
     values, valid = window_patches(window, dtypes.widened(x), mask)
     held = lax.stop_gradient(values)
-    is_nan, count = jnp.isnan(held), valid.astype(np.int32).sum(-1, keepdims=True)
+    is_nan, holds_any = jnp.isnan(held), valid.any(-1, keepdims=True)
     ordered, has_nan = jnp.sort(jnp.where(valid & ~is_nan, held, np.inf)), is_nan.any(-1)
     taps = along(x.ndim, x.ndim + 1, np.arange(values.shape[-1], dtype=np.int32))
 
-    def mean_of_holders(middle: Array, carried: Array) -> Array:
-        holds = valid & wins(held, middle[..., None])
+    def mean_of_holders(value: Array, carried: Array) -> Array:
+        holds = valid & wins(held, value[..., None])
         if ties == "first":
             # Among NaNs, the last.
             rank = jnp.where(holds, jnp.where(is_nan, taps, -taps), -taps.size)
             holds &= rank == rank.max(-1, keepdims=True)
         return masked(carried, holds).sum(-1) / jnp.maximum(holds.sum(-1), 1).astype(held.dtype)
 
-    # The two middle ranks have as many taps on either side, or one more above, or one more below.
-    surplus, middles = count - 1 - 2 * taps, []
-    for more in (1, -1):
-        middle = masked(ordered, ((surplus == 0) | (surplus == more)) & (count > 0)).sum(-1)
-        middle = jnp.where(has_nan, np.nan, middle)
-        mean = functools.partial(mean_of_holders, middle)
-        middles.append(moving_with_winners(middle, values, mean))
-    return midpoint(*middles).astype(x.dtype)
+    ranks, chosen = quantile_ranks(window, q, mask, x), []
+    for rank in ranks.places:
+        value = masked(ordered, (taps == jnp.asarray(rank)[..., None]) & holds_any).sum(-1)
+        value = jnp.where(has_nan, np.nan, value)
+        mean = functools.partial(mean_of_holders, value)
+        chosen.append(moving_with_winners(value, values, mean))
+    return interpolated(chosen, ranks.shares).astype(x.dtype)
 
 
 def group_median_of_floats(window: Window, x: Array, mask: Array | None, ties: str) -> Array:
@@ -62,7 +61,7 @@ def group_median_of_floats(window: Window, x: Array, mask: Array | None, ties: s
         holds = counts & wins(held, to_members(window, middle))
         bits = ORDINARY.on_group(window).as_saved(holds, middle, first=ties == "first")
         middles.append(moving_with_winners(middle, wide, functools.partial(mean_of_holders, bits)))
-    return midpoint(*middles).astype(x.dtype)
+    return interpolated(middles, [0.5, 0.5]).astype(x.dtype)
 
 
 def _at_middle_ranks(window: Window, x: Array, sizes: Array) -> list[Array]:
