@@ -31,6 +31,7 @@ def main() -> None:
         measure,
         networks,
         report,
+        rolling,
         speed,
         torch_peer,
     )
@@ -52,11 +53,19 @@ def main() -> None:
         "segments": groups.segment_pooling,
         "segment-medians": groups.segment_medians,
         "padded": groups.padded_pooling,
+        "deviations": rolling.short_deviations,
+        "long-deviations": rolling.long_deviations,
+        "quantiles": rolling.image_quantiles,
+        "rolling-quantiles": rolling.rolling_quantiles,
+        "long-medians": rolling.long_medians,
+        "modes": rolling.modes,
+        "areas": rolling.areas,
         "weights": irregular.weighted_pooling,
         "borders": irregular.periodic_borders,
         "step": networks.training_steps,
         "growth": growth.growth,
         "segment-growth": growth.segment_growth,
+        "window-growth": rolling.window_growth,
         "windows": growth.large_windows,
     }
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

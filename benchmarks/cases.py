@@ -56,3 +56,8 @@ def random_volumes(count: int, seed: int) -> list[Case]:
 def _batched(rng: np.random.Generator, example: tuple[int, ...]) -> tuple[int, ...] | None:
     shape = (round(10 ** rng.uniform(6, 7) / np.prod(example)), *example)
     return shape if 1e6 <= np.prod(shape) <= 1e7 else None
+
+
+def between(rng: np.random.Generator, low: float, high: float) -> int:
+    """A random size, uniform in its logarithm."""
+    return round(np.exp(rng.uniform(np.log(low), np.log(high))))

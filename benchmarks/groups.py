@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxpool
 from benchmarks import timing
+from benchmarks.cases import between
 from benchmarks.group_formulas import GLOBAL, SEGMENT
 from benchmarks.measure import Bench, calling, forward_and_backward, on_cpu
 from benchmarks.report import Row, against, size_name, with_mean
@@ -19,17 +20,13 @@ _IN_TORCH = ("sum", "mean", "max", "min", "statistics", "attention")
 _MOST_SORTED = 500_000
 
 
-def _between(rng: np.random.Generator, low: float, high: float) -> int:
-    return round(np.exp(rng.uniform(np.log(low), np.log(high))))
-
-
 def packings(count: int = 8) -> Iterator[tuple[tuple[int, int], int, bool]]:
     """A shape, its number of segments, and whether the ids are sorted."""
     rng = np.random.default_rng(9)
     for i in range(count):
-        channels = _between(rng, 4, 256)
-        length = _between(rng, 1e6, 8e6) // channels
-        yield (length, channels), max(2, length // _between(rng, 4, 1000)), i % 2 == 1
+        channels = between(rng, 4, 256)
+        length = between(rng, 1e6, 8e6) // channels
+        yield (length, channels), max(2, length // between(rng, 4, 1000)), i % 2 == 1
 
 
 def _packing_name(shape: tuple[int, ...], count: int, is_sorted: bool) -> str:
@@ -89,8 +86,8 @@ def padded_pooling(bench: Bench) -> list[Row]:
     """Global pools of padded sequences against the plain expression, forward plus backward"""
     rng, rows = np.random.default_rng(10), []
     for _ in range(8):
-        length, channels = _between(rng, 16, 1000), _between(rng, 16, 1024)
-        shape = (max(2, _between(rng, 1e6, 8e6) // (length * channels)), length, channels)
+        length, channels = between(rng, 16, 1000), between(rng, 16, 1024)
+        shape = (max(2, between(rng, 1e6, 8e6) // (length * channels)), length, channels)
         row: Row = {"case": size_name(shape)}
         for kind, pair in GLOBAL.items():
             x = _input(bench, kind, shape)

@@ -23,10 +23,10 @@ def _bytes(compiled: Any) -> int:
 
 
 def _grown(case: str, bench: Bench, *contenders: tuple[Callable[..., Any], tuple[int, ...]]) -> Row:
-    return _compared(case, bench, *((pool, bench.input(shape)) for pool, shape in contenders))
+    return compared(case, bench, *((pool, bench.input(shape)) for pool, shape in contenders))
 
 
-def _compared(case: str, bench: Bench, small: tuple[Any, ...], large: tuple[Any, ...]) -> Row:
+def compared(case: str, bench: Bench, small: tuple[Any, ...], large: tuple[Any, ...]) -> Row:
     """Each is a pool and its arguments."""
     ms = bench.race({"small": forward_and_backward(*small), "large": forward_and_backward(*large)})
     memory = _bytes(compile_both(*large)) / _bytes(compile_both(*small))
@@ -59,7 +59,7 @@ def segment_growth(bench: Bench) -> Iterator[Row]:
         return lambda *a: pool(*a, count), (x, x[:, :1]) if kind == "attention" else x, ids
 
     for kind in SEGMENT:
-        yield _compared(kind, bench, call(kind, 10**6), call(kind, 10**7))
+        yield compared(kind, bench, call(kind, 10**6), call(kind, 10**7))
 
 
 def large_windows(bench: Bench) -> Iterator[Row]:
