@@ -12,9 +12,9 @@ from jaxpool._arguments import dtypes
 from jaxpool._arguments.mode import replaceable
 from jaxpool._backends.interface import Backend, Monoid, Term
 from jaxpool._primitive.operation import Operation
-from jaxpool._rules.interpolation import interpolated, quantile_ranks
+from jaxpool._rules.interpolation import quantile_ranks
 from jaxpool._rules.max import collect_from_winners
-from jaxpool._rules.quantile import count_to_ranks, keys_of, value_of
+from jaxpool._rules.quantile import count_to_ranks, keys_of, quantile_of_keys, value_of
 from jaxpool._windows.geometry import is_surely_at_least
 from jaxpool._windows.window import Window
 
@@ -59,9 +59,9 @@ def _group_median(
             for key in middles
         ]
 
-    y = interpolated([value_of(key, x.dtype) for key in middles], ranks.shares)
+    y = quantile_of_keys(middles, ranks, x.dtype)
     # For memory: fused into the backward pass, the holders would keep the keys alive.
-    return [y.astype(x.dtype), *backend.isolate(holders, keys, middles)]
+    return [y, *backend.isolate(holders, keys, middles)]
 
 
 @_group_median.define_tangents

@@ -43,8 +43,8 @@ def window_extremum(
     return Extremum(y.astype(x.dtype), indices)
 
 
-def window_any(window: Window, mask: Array) -> Array:
-    """Which windows hold an element that is not masked out."""
+def window_any(window: Window, mask: Array | None) -> Array:
+    """Which windows hold an element that is not masked out. Only segments may have no mask."""
     return segment_sizes(window, mask) > 0 if window.is_segmented else _any(window, mask)[0]
 
 
@@ -102,9 +102,8 @@ def _extremum(
 
 
 def zero_if_empty(window: Window, y: Array, mask: Array | None) -> Array:
-    if window.is_segmented:
-        return masked(y, segment_sizes(window, mask) > 0)
-    return y if mask is None else masked(y, window_any(window, mask))
+    may_be_empty = mask is not None or window.is_segmented
+    return masked(y, window_any(window, mask)) if may_be_empty else y
 
 
 @Operation.forward

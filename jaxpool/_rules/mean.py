@@ -117,11 +117,9 @@ def _mean_for_training(
 
     total = plan.forward(masked(dtypes.widened(x), mask), step)[plan.output]
     y = _divided(window, total, mask, **divisor)
-    return [
-        (y if window.global_if_possible().is_grouped else backend.for_a_convolution(y)).astype(
-            x.dtype
-        )
-    ]
+    if not window.global_if_possible().is_grouped:
+        y = backend.for_a_convolution(y)
+    return [y.astype(x.dtype)]
 
 
 @LinearOperation.backward

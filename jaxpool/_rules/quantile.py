@@ -88,7 +88,7 @@ def _quantile(
     return search(backend, grid, x, mask, ties, ranks)
 
 
-def _result(chosen: list[Array], ranks: Ranks, dtype: np.dtype) -> Array:
+def quantile_of_keys(chosen: list[Array], ranks: Ranks, dtype: np.dtype) -> Array:
     return interpolated([value_of(key, dtype) for key in chosen], ranks.shares).astype(dtype)
 
 
@@ -125,7 +125,7 @@ def _by_sorting(
 
         has_nan = functools.reduce(lax.min, taps) == nan
         chosen = [jnp.where(has_nan, nan, at(rank)) for rank in ranks.places]
-        return _result(chosen, ranks, x.dtype), chosen
+        return quantile_of_keys(chosen, ranks, x.dtype), chosen
 
     # For speed: fused into each of its readers, the network would run again.
     (y, chosen), saved = backend.isolate(choose, padded), []
@@ -188,7 +188,7 @@ def _by_counting(
     holders = [
         first_tap(key) if ties == "first" else _count(per_window, lax.eq, key) for key in chosen
     ]
-    return [_result(chosen, ranks, x.dtype), keys, *chosen, *holders]
+    return [quantile_of_keys(chosen, ranks, x.dtype), keys, *chosen, *holders]
 
 
 @_quantile.define_tangents

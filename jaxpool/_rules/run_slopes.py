@@ -26,6 +26,8 @@ from jaxpool._windows.window import Window
 # An element this many deviations from the mean has no weight to speak of.
 _FARTHEST = 2.0**40
 
+_added = functools.partial(jax.tree.map, jnp.add)
+
 
 class Frame(NamedTuple):
     """How each run of a level measures. What is not needed is `None`.
@@ -136,10 +138,6 @@ def _on_pytrees(loop: Callable[..., Array], term: Any, inputs: Any, outputs: Any
     structure: Any = jax.tree.structure((inputs, outputs))
     flat = jax.jit(lambda *arrays: term(*structure.unflatten(arrays)))
     return loop(flat, jax.tree.leaves(inputs), jax.tree.leaves(outputs))
-
-
-def _added(a: dict[int, Array], b: dict[int, Array]) -> dict[int, Array]:
-    return {power: a[power] + b[power] for power in a}
 
 
 @LinearOperation.backward

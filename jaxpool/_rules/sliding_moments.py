@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxpool._arguments import dtypes
 from jaxpool._arguments.mode import replaceable
@@ -121,7 +121,7 @@ def sliding_tangent(
     if moves.weights is not None:
         moved["total"] = summed(moves.weights, scaled, 0, weighted=False)
         # It lies as `x` does.
-        weights_move = isolated_sum(window, moves.weights) + lax.stop_gradient(jnp.zeros_like(x))
+        weights_move = isolated_sum(window, moves.weights) + jnp.zeros_like(x)
         mean_terms.append(summed(weights_move, unscaled, 1, weighted=False) * per_weight)
     mean_move = functools.reduce(jnp.add, mean_terms)
     if deviation is None or std is None or scaled.scale is None:
