@@ -50,10 +50,10 @@ from jaxpool._pools.segments import (
 from jaxpool._pools.smooth import gem_pool, logsumexp_pool, lp_pool
 from jaxpool._pools.unpool import max_unpool
 from jaxpool._sites.search import Site
+from jaxpool._tools.as_plain import as_plain_jax
 from jaxpool._tools.find import find_sites
 from jaxpool._tools.gradcheck.check import check_gradient
 from jaxpool._tools.hook import backward_hook
-from jaxpool._tools.plain.wrapper import as_plain_jax
 from jaxpool._tools.ports.compare import Comparison, compare_with_torch
 from jaxpool._tools.report.report import GradientReport, gradient_report
 from jaxpool._tools.rewrite import rewrite_gradients

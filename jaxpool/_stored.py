@@ -15,7 +15,7 @@ Function = TypeVar("Function")
 
 # What pickles call `jaxpool._stored.<name>`, and the module where that is defined today.
 _HOMES = {
-    "call_plainly": "_tools.plain.wrapper",
+    "call_plainly": "_tools.as_plain",
     "equinox_twin_class": "_hosts.equinox",
     "Finding": "_tools.report.findings",
     "FirstDifference": "_tools.ports.matching",

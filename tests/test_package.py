@@ -1,5 +1,7 @@
 import ast
+import collections
 import dataclasses
+import graphlib
 import importlib
 import importlib.metadata
 import importlib.util
@@ -75,15 +77,15 @@ def test_the_source_of_every_public_name_can_be_read():
             assert re.search(rf"(def|class) {name}\b", inspect.getsource(getattr(module, name)))
 
 
-def imported_parts(file):
+def imported_parts(file, parent=("jaxpool",)):
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{file} has a relative import"
             for alias in node.names:
                 path = [*getattr(node, "module", "").split("."), *alias.name.split("."), "__init__"]
-                package, part, *_ = filter(None, path)
-                if package == "jaxpool":
-                    yield part
+                path = tuple(filter(None, path))
+                if path[: len(parent)] == parent:
+                    yield path[len(parent)]
 
 
 def test_imports_point_down_and_the_reference_stands_alone():
@@ -94,6 +96,26 @@ def test_imports_point_down_and_the_reference_stands_alone():
             assert own != "reference", f"{file} imports {part}"
             is_below = levels.get(part, 0) > levels[own]
             assert is_below or (own, part) == ("__init__", "reference"), f"{file} imports {part}"
+
+
+def test_no_two_tools_import_each_other():
+    imports = collections.defaultdict(set)
+    for file in ROOT.glob("jaxpool/_tools/**/*.py"):
+        own = file.relative_to(ROOT).parts[2].removesuffix(".py")
+        imports[own] |= set(imported_parts(file, ("jaxpool", "_tools"))) - {own}
+    # This raises on a cycle of any length.
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("plain") < order.index("onnx") < order.index("as_plain")
+
+
+def test_a_types_name_means_one_thing_among_the_tools():
+    counts = collections.Counter(
+        name.lstrip("_")
+        for part in ("_tools", "_sites", "_hosts")
+        for file in ROOT.glob(f"jaxpool/{part}/**/*.py")
+        for name in re.findall(r"^(?:class )?(_?[A-Z][a-z]\w*)(?:[(:]| =)", file.read_text(), re.M)
+    )
+    assert "Origin" in counts and [name for name, count in counts.items() if count > 1] == []
 
 
 @pytest.mark.parametrize("name", ["max 2/2", "avg reflected", "lp", "global stats", "segment max"])

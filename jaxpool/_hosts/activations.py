@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 
 from jaxpool._arguments import dtypes
 from jaxpool._hosts import custom_rules, jaxprs
-from jaxpool._hosts.jaxprs import Equation, Program
+from jaxpool._hosts.jaxprs import Equation, PrimitiveCall, Program, array_type
 from jaxpool._hosts.traces import Pending
 
 # Each of these is one call in a traced program, under its own name.
@@ -29,8 +29,8 @@ _FUNCTIONS = {name: getattr(jax.nn, name) for name in NAMED_ACTIVATIONS}
 _LAYOUT = ("broadcast_in_dim", "pvary", "reshard", "transpose")
 
 
-def claimed_name(eqn: Equation) -> str | None:
-    """The activation that `eqn` is named for. It also takes an operation that has yet to run."""
+def claimed_name(eqn: PrimitiveCall) -> str | None:
+    """The activation that `eqn` is named for."""
     name = jaxprs.jax_function(eqn)
     return name if name in NAMED_ACTIVATIONS else None
 
@@ -41,7 +41,7 @@ def verified_name(eqn: Equation) -> str | None:
         return None
     function, first = _FUNCTIONS[name], input_operand(eqn)
     order = sorted(range(len(eqn.invars)), key=lambda place: place != first)
-    types = [eqn.invars[place].aval for place in order]
+    types = [array_type(eqn.invars[place]) for place in order]
     most = 1 if name == "glu" else len(inspect.signature(function).parameters)
     if not (0 < len(types) <= most and all(map(_holds_numbers, types))):
         return None
@@ -83,9 +83,9 @@ def input_operand(eqn: Equation) -> int:
     return jaxprs.operand_named(eqn, "x") if jaxprs.jit_name(eqn) else 0
 
 
-def _holds_numbers(array_type: Any) -> bool:
-    is_array = isinstance(array_type, jax.core.ShapedArray)
-    return is_array and any(jnp.issubdtype(array_type.dtype, kind) for kind in (jnp.number, bool))
+def _holds_numbers(aval: Any) -> bool:
+    is_array = isinstance(aval, jax.core.ShapedArray)
+    return is_array and any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.number, bool))
 
 
 def _rule_of(eqn: Equation) -> list[Any]:
@@ -100,12 +100,12 @@ def _outline(eqn: Equation, operands: Sequence[Hashable], dtype: np.dtype) -> Ha
     """What `eqn` does with `operands`, whatever their shapes. Constants are taken in `dtype`."""
     name = "custom rule" if jaxprs.has_custom_rule(eqn) else eqn.primitive.name
     bodies = tuple(_outline_of_body(body, operands, dtype) for body in jaxprs.bodies(eqn))
-    return name, bodies or tuple(operands), tuple(var.aval.dtype for var in eqn.outvars)
+    return name, bodies or tuple(operands), tuple(array_type(var).dtype for var in eqn.outvars)
 
 
 def _outline_of_body(body: Program, operands: Sequence[Hashable], dtype: np.dtype) -> Hashable:
     """Every step and every result. A step with no result may still have an effect."""
-    jaxpr = jaxprs.jaxpr_of(body)
+    jaxpr = jaxprs.as_part(body)
     known, steps = dict(zip(jaxpr.invars, operands, strict=False)), []
 
     def read(var: Any) -> Hashable:
@@ -127,4 +127,7 @@ def _is_idle_cast(eqn: Equation, operands: list[Hashable]) -> bool:
     """Whether `eqn` casts a constant, or changes no more than whether a type is weak."""
     if eqn.primitive.name != "convert_element_type":
         return False
-    return isinstance(operands[0], bytes) or eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
+    return (
+        isinstance(operands[0], bytes)
+        or array_type(eqn.invars[0]).dtype == array_type(eqn.outvars[0]).dtype
+    )

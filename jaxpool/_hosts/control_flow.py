@@ -1,4 +1,4 @@
-"""Doing what a `jit`, `scan` or `cond` equation does, with functions in place of its bodies."""
+"""Rebuilding a `jit`, a loop or a branch, with functions in place of its bodies."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,14 +14,16 @@ from jaxpool._hosts.jaxprs import Equation
 
 # Per site, values that go into a body and come out of it besides its own. A scan stacks them.
 Extras = dict[int, Any]
-_Result = tuple[list[Any], Extras]
-Body = Callable[[Sequence[Any], Extras], _Result]
+_Outputs = tuple[list[Any], Extras]
+Body = Callable[[Sequence[Any], Extras], _Outputs]
 
 # Outside `jit`, JAX compiles each of these whole, and reuses that for the same body objects.
 COMPILED_WHOLE = frozenset({"jit", "scan", "cond", "while"})
 
 
-def _inlined(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+def _inlined(
+    eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras
+) -> _Outputs:
     def constrained(array: Any, sharding: Any) -> Any:
         # On an explicit mesh, an array's type already holds its sharding.
         is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
@@ -42,7 +44,7 @@ def _defaults_per_operand() -> dict[str, tuple[Any]]:
     return {key: eqn.params[key] for key in ("in_shardings", "in_layouts", "donated_invars")}
 
 
-def _jit(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+def _jit(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Outputs:
     """With the same name, shardings, layouts and donation; but with extras, it is inlined."""
     if extras:
         return _inlined(eqn, bodies, operands, extras)
@@ -63,36 +65,40 @@ def _jit(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Ext
     if added:
         body = jax.make_jaxpr(with_added)(added, *types)
     longer = {k: entry * len(added) + eqn.params[k] for k, entry in _defaults_per_operand().items()}
-    return jaxprs.bind(eqn, [*added, *operands], jaxpr=body, **longer), {}
+    return eqn.primitive.bind(*added, *operands, **eqn.params | longer | {"jaxpr": body}), {}
 
 
 def _checkpoint(
     eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras
-) -> _Result:
+) -> _Outputs:
     params = getattr(jaxprs.class_based_operation(eqn), "params", eqn.params)
     prevent_cse = bool(np.any(params.get("prevent_cse", True)))
     saving = jax.checkpoint(bodies[0], policy=params["policy"], prevent_cse=prevent_cse)
     return saving(operands, extras)
 
 
-def _scan(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+def scan_operands(eqn: Equation, operands: list[Any]) -> tuple[list[Any], ...]:
+    """Those that every step reads, the first carry, and those that are taken row by row."""
     params = eqn.params
     if "ft_in" in params:
-        fixed, carried, stacked = map(list, params["ft_in"].update(operands).unpack())
-    else:
-        first, stop = params["num_consts"], params["num_consts"] + params["num_carry"]
-        fixed, carried, stacked = operands[:first], operands[first:stop], operands[stop:]
+        return tuple(map(list, params["ft_in"].update(operands).unpack()))
+    first, stop = params["num_consts"], params["num_consts"] + params["num_carry"]
+    return operands[:first], operands[first:stop], operands[stop:]
+
+
+def _scan(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Outputs:
+    fixed, carried, stacked = scan_operands(eqn, operands)
 
     def step(carry: list[Any], row: Any) -> Any:
         results, extras = bodies[0]([*fixed, *carry, *row[0]], row[1])
         return results[: len(carry)], (results[len(carry) :], extras)
 
-    options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
     carried, (stacked, extras) = lax.scan(step, carried, (stacked, extras), **options)
     return [*carried, *stacked], extras
 
 
-def _scan3(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+def _scan3(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Outputs:
     """A scan under `jax_scan3`, which keeps its carry in refs. It has no reverse mode."""
     params = eqn.params["_prim"].params
     stacked = {i: operand for i, operand in enumerate(operands) if params["extensives"][i]}
@@ -104,7 +110,7 @@ def _scan3(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: E
     return lax.scan(step, None, stacked, **options)[1], {}
 
 
-def _cond(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+def _cond(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Outputs:
     if jaxprs.depends_on_platform(eqn):
         # `lax.platform_dependent`: a branch may not compile for the other platforms.
         pairs = zip(eqn.params["branches_platforms"], bodies, strict=True)
@@ -113,30 +119,43 @@ def _cond(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Ex
     return lax.switch(operands[0], bodies, operands[1:], extras)
 
 
-def _while(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Result:
+def while_parts(
+    eqn: Equation, bodies: Sequence[Callable[[list[Any]], list[Any]]], operands: list[Any]
+) -> tuple[Callable[..., Any], Callable[..., list[Any]], list[Any]]:
+    """`flags = goes_on(carry)`; `advance(carry, flags)`, the next carry; and the first carry."""
     first = eqn.params["cond_nconsts"]
     stop = first + eqn.params["body_nconsts"]
 
-    def goes_on(carry: list[Any]) -> Any:
-        return bodies[0]([*operands[:first], *carry], {})[0][0]
-
-    def step(carry: list[Any]) -> list[Any]:
-        results = bodies[1]([*operands[first:stop], *carry], {})[0]
-        if not eqn.params["cond_jaxpr"].out_avals[0].ndim:
+    def advance(carry: list[Any], flags: Any) -> list[Any]:
+        results = bodies[1]([*operands[first:stop], *carry])
+        if not jnp.ndim(flags):
             return results
         # Under `vmap`, each example has its own condition, along the leading axes.
-        flags = goes_on(carry)
         return [
             lax.select(lax.broadcast_in_dim(flags, old.shape, range(flags.ndim)), new, old)
             for new, old in zip(results, carry, strict=True)
         ]
 
-    return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, operands[stop:]), {}
+    return lambda carry: bodies[0]([*operands[:first], *carry])[0], advance, operands[stop:]
+
+
+def _while(eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras) -> _Outputs:
+    goes_on, advance, first = while_parts(eqn, [_without_extras(body) for body in bodies], operands)
+    has_one_flag = not eqn.params["cond_jaxpr"].out_avals[0].ndim
+
+    def step(carry: list[Any]) -> list[Any]:
+        return advance(carry, has_one_flag or goes_on(carry))
+
+    return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, first), {}
+
+
+def _without_extras(body: Body) -> Callable[[list[Any]], list[Any]]:
+    return lambda operands: body(operands, {})[0]
 
 
 def _shard_map(
     eqn: Equation, bodies: Sequence[Body], operands: list[Any], extras: Extras
-) -> _Result:
+) -> _Outputs:
     mapped = jax.shard_map(
         lambda *operands: tuple(bodies[0](operands, {})[0]),
         axis_names=eqn.params["newly_manual_axes"],

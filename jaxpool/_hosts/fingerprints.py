@@ -41,7 +41,7 @@ def fingerprint(program: Program, *, with_custom_rules: bool) -> Hashable:
     A custom rule is a new Python function in every trace, and equals no other. So JAX's own rules
     count by their forward pass alone, and so do all others unless `with_custom_rules`.
     """
-    jaxpr = jaxprs.jaxpr_of(program)
+    jaxpr = jaxprs.as_part(program)
     numbers: dict[Any, int] = {}
 
     def of_variable(var: Any) -> Hashable:

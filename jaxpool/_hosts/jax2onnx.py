@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxpool._hosts import jaxprs
+from jaxpool._hosts import interpreter, jaxprs
 from jaxpool._hosts.jaxprs import Equation, Program
 
 # One of the converter's `onnx_ir.Value`s.
@@ -112,8 +112,8 @@ class Graph:
         from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY
 
         # The converter gives a variable one value, so each use of a program needs its own.
-        types = [var.aval for var in jaxprs.jaxpr_of(program).invars]
-        fresh = jax.make_jaxpr(lambda *arrays: jaxprs.run(program, arrays))(*types)
+        types = [var.aval for var in jaxprs.as_part(program).invars]
+        fresh = jax.make_jaxpr(lambda *arrays: interpreter.run(program, arrays))(*types)
         context, jaxpr = self._context, fresh.jaxpr
         for var, constant in zip(jaxpr.constvars, fresh.consts, strict=True):
             context.bind_const_for_var(var, np.asarray(constant))

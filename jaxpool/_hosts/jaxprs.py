@@ -3,23 +3,20 @@
 A *program* is a jaxpr, with or without its constants. A *body* is a program inside an equation.
 """
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-from jaxpool._arguments.dtypes import allowing_types
 from jaxpool._pools.marks import MARK
 
-Program = Any
-Equation = Any
+Equation: TypeAlias = JaxprEqn
+Atom: TypeAlias = Var | Literal
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 CALLS = ("jit", "closed_call", "eval_jaxpr")
@@ -37,113 +34,85 @@ KEEPING_CONSTANT = frozenset(
     stop_gradient transpose""".split()  # noqa: SIM905
 )
 _DTYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type")
-_RUN = Primitive("run of equations")
+_OUTLINED = Primitive("outlined equations")
+
+
+class PrimitiveCall(Protocol):
+    """An equation, or an operation that has yet to run and so has no variables."""
+
+    @property
+    def primitive(self) -> Primitive: ...
+
+    @property
+    def params(self) -> dict[str, Any]: ...
 
 
 class Part(NamedTuple):
     """A program made of some of another's equations."""
 
-    invars: Sequence[Any]
-    outvars: Sequence[Any]
+    invars: Sequence[Var]
+    outvars: Sequence[Atom]
     eqns: Sequence[Equation]
-    constvars: Sequence[Any] = ()
+    constvars: Sequence[Var] = ()
     consts: Sequence[Any] = ()
+
+
+Program: TypeAlias = Jaxpr | ClosedJaxpr | Part
 
 
 def as_part(program: Program) -> Part:
     """The same program as a value whose constants can be exchanged, on every version of JAX."""
-    jaxpr, consts = jaxpr_of(program), getattr(program, "consts", ())
+    jaxpr, consts = _jaxpr_of(program), getattr(program, "consts", ())
     return Part(jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.constvars, consts)
 
 
-def as_one_equation(name: str, part: Part) -> Equation:
-    """An equation that stands for all of `part`. `bind` here can run it, and JAX cannot."""
-    variables = {"invars": part.invars, "outvars": part.outvars}
-    return part.eqns[-1].replace(primitive=_RUN, params={"name": name, "part": part}, **variables)
-
-
-def run_name(eqn: Equation) -> str | None:
-    """The name that was given to `as_one_equation`, if `eqn` came from there."""
-    return eqn.params["name"] if eqn.primitive is _RUN else None
-
-
-def jaxpr_of(program: Program) -> Any:
+def _jaxpr_of(program: Program) -> Any:
     return getattr(program, "jaxpr", program)
 
 
-def run(
-    program: Program,
-    operands: Sequence[Any],
-    apply: Callable[[int, Equation, list[Any]], Sequence[Any]] = lambda _, *each: bind(*each),
-) -> list[Any]:
-    """Evaluate `program`, with `apply(place, equation, operands)` for each equation."""
-    jaxpr = jaxpr_of(program)
-    values = dict(zip(jaxpr.invars, operands, strict=True))
-    values.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
-    last_use = {id(var): place for place, eqn in enumerate(jaxpr.eqns) for var in eqn.invars}
-    last_use |= dict.fromkeys(map(id, jaxpr.outvars), -1)
-
-    def read(var: Any) -> Any:
-        if not isinstance(var, Literal):
-            return values[var]
-        # A plain Python number would take another dtype under `jax.enable_x64`.
-        aval: Any = var.aval
-        return var.val if hasattr(var.val, "dtype") else np.asarray(var.val, aval.dtype)
-
-    for place, eqn in enumerate(jaxpr.eqns):
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        origin: Any = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        # The equations in a part bring their own tracebacks and name stacks.
-        if run_name(eqn):
-            origin = contextlib.nullcontext()
-        widths = allowing_types([var.aval for var in (*eqn.invars, *eqn.outvars)])
-        with origin, eqn.ctx.manager, widths:
-            results = apply(place, eqn, list(map(read, eqn.invars)))
-        values.update(zip(eqn.outvars, results, strict=True))
-        # Outside `jit`, values take memory, so each is dropped after its last use.
-        for var in eqn.invars:
-            if last_use[id(var)] == place and not isinstance(var, Literal):
-                values.pop(var, None)
-    return list(map(read, jaxpr.outvars))
+def array_type(var: Atom) -> jax.core.ShapedArray:
+    """The type of a variable that is known to hold an array."""
+    return cast(jax.core.ShapedArray, var.aval)
 
 
-def bind(eqn: Equation, operands: Sequence[Any], **changed: Any) -> list[Any]:
-    """Do what `eqn` does, with some of its parameters `changed`."""
-    if run_name(eqn):
-        return run(eqn.params["part"], operands)
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changed))
-    return list(results) if eqn.primitive.multiple_results else [results]
+def as_one_equation(name: str, part: Part) -> Equation:
+    """An *outlined* equation, which stands for all of `part`. Only our interpreter can run it."""
+    variables: Any = {"invars": part.invars, "outvars": part.outvars}
+    params = {"name": name, "part": part}
+    return part.eqns[-1].replace(primitive=_OUTLINED, params=params, **variables)
 
 
-# What an equation is.
+def outlined_name(eqn: PrimitiveCall) -> str | None:
+    """The name that was given to `as_one_equation`, if `eqn` came from there."""
+    return eqn.params["name"] if eqn.primitive is _OUTLINED else None
 
 
-def name_of(eqn: Equation) -> str:
+def name_of(eqn: PrimitiveCall) -> str:
     """The primitive's name; or, for a `checkpoint` or a `scan` in a newer form, one of our own."""
     name = type(class_based_operation(eqn)).__name__ if "_prim" in eqn.params else ""
     return _OTHER_NAMES.get(name or eqn.primitive.name, eqn.primitive.name)
 
 
-def class_based_operation(eqn: Equation) -> Any:
+def class_based_operation(eqn: PrimitiveCall) -> Any:
     """The object behind an operation that JAX defines by a class, under any number of `vmap`s."""
-    operation = eqn.params.get("_prim")
+    operation: Any = eqn.params.get("_prim")
     while hasattr(operation, "prim"):
         operation = operation.prim
     return operation
 
 
-def has_custom_rule(eqn: Equation) -> bool:
+def has_custom_rule(eqn: PrimitiveCall) -> bool:
     is_custom = type(class_based_operation(eqn)).__name__.startswith(("CustomJVP", "CustomVJP"))
     return is_custom or eqn.primitive.name in _CUSTOM_RULES
 
 
-def only_calls(eqn: Equation) -> bool:
+def only_calls(eqn: PrimitiveCall) -> bool:
     """Whether the values of `eqn` are those of its one body."""
     return name_of(eqn) in (*CALLS, "checkpoint") or has_custom_rule(eqn)
 
 
-def bodies(eqn: Equation) -> list[Program]:
-    if run_name(eqn):
+def bodies(eqn: PrimitiveCall) -> list[Program]:
+    if outlined_name(eqn):
         return [eqn.params["part"]]
     if operation := eqn.params.get("_prim"):
         if is_program(body := getattr(operation, "jaxpr", None)):
@@ -165,14 +134,14 @@ def equations(
     program: Program, skip: Callable[[Equation], Any] = lambda eqn: False
 ) -> Iterator[Equation]:
     """Every equation at any depth, but for those to `skip` and what is inside them."""
-    for eqn in jaxpr_of(program).eqns:
+    for eqn in as_part(program).eqns:
         if not skip(eqn):
             yield eqn
             for body in bodies(eqn):
                 yield from equations(body, skip)
 
 
-def is_program(value: Any) -> bool:
+def is_program(value: Any) -> TypeGuard[Jaxpr | ClosedJaxpr]:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
@@ -184,7 +153,7 @@ def programs_in(value: Any) -> Iterator[Program]:
             yield from programs_in(item)
 
 
-def marked_kind(eqn: Equation) -> str | None:
+def marked_kind(eqn: PrimitiveCall) -> str | None:
     """Which of jaxpool's pools `eqn` is, if any."""
     name = jit_name(eqn) or ""
     return name.removeprefix(MARK) if name.startswith(MARK) else None
@@ -200,37 +169,37 @@ def name_if_jaxs_own(debug_info: Any) -> str | None:
     return name if is_in_jax(place) else None
 
 
-def jax_function(eqn: Equation) -> str | None:
+def jax_function(eqn: PrimitiveCall) -> str | None:
     """The function of JAX's that `eqn` is named for. A user's wrapper may have that name too."""
     if eqn.primitive.name != "jit" and not has_custom_rule(eqn):
         return None
-    body = jaxpr_of(bodies(eqn)[0])
+    body = _jaxpr_of(bodies(eqn)[0])
     if name := name_if_jaxs_own(body.debug_info):
         return name
     # JAX's newer form of a custom rule hides the name, which the `jit` in it still has.
     while "_prim" in eqn.params and len(body.eqns) == 1:
         if body.eqns[0].primitive.name not in ("closed_call", "eval_jaxpr"):
             return jax_function(body.eqns[0])
-        body = jaxpr_of(bodies(body.eqns[0])[0])
+        body = _jaxpr_of(bodies(body.eqns[0])[0])
     return None
 
 
-def is_one_operation(eqn: Equation) -> bool:
+def is_one_operation(eqn: PrimitiveCall) -> bool:
     """Whether `eqn` calls one of our pools, or one of JAX's functions."""
     return bool(marked_kind(eqn) or jax_function(eqn))
 
 
-def operand_named(eqn: Equation, name: str) -> int:
+def operand_named(eqn: PrimitiveCall, name: str) -> int:
     """The index of the operand called `name`. JAX sorts keywords, so it need not be the first."""
-    names = jaxpr_of(bodies(eqn)[0]).debug_info.arg_names or ()
+    names = _jaxpr_of(bodies(eqn)[0]).debug_info.arg_names or ()
     return names.index(name) if name in names else 0
 
 
-def jit_name(eqn: Equation) -> str | None:
+def jit_name(eqn: PrimitiveCall) -> str | None:
     return eqn.params["name"] if eqn.primitive.name == "jit" else None
 
 
-def hides_a_pool(eqn: Equation) -> bool:
+def hides_a_pool(eqn: PrimitiveCall) -> bool:
     """Whether `eqn` calls an exported program, which has no body to read, and that pools."""
     exported = eqn.params.get("exported")
     return exported is not None and export_pools(exported)
@@ -240,28 +209,28 @@ def export_pools(exported: Any) -> bool:
     return "stablehlo.reduce_window" in exported.mlir_module()
 
 
-def only_rearranges(eqn: Equation) -> bool:
+def only_rearranges(eqn: PrimitiveCall) -> bool:
     """Whether each element of the result of `eqn`, which has one operand, is one of its operand."""
     if not jit_name(eqn):
         return eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "transpose")
-    body = jaxpr_of(bodies(eqn)[0])
+    body = as_part(bodies(eqn)[0])
     written = [body.invars, *(inner.outvars for inner in body.eqns)]
     read = [*(inner.invars for inner in body.eqns), body.outvars]
     is_chain = all(list(map(id, a)) == list(map(id, b)) for a, b in zip(written, read, strict=True))
     return is_chain and all(map(only_rearranges, body.eqns))
 
 
-def transposes(eqn: Equation) -> bool:
+def transposes(eqn: PrimitiveCall) -> bool:
     """Whether any operation inside `eqn` changes the order of axes."""
     inner = (each for body in bodies(eqn) for each in equations(body))
     return any(each.primitive.name == "transpose" for each in inner)
 
 
-def only_reads_refs(eqn: Equation) -> bool:
+def only_reads_refs(eqn: PrimitiveCall) -> bool:
     return eqn.primitive.name == "get"
 
 
-def is_class_based(eqn: Equation) -> bool:
+def is_class_based(eqn: PrimitiveCall) -> bool:
     """Whether `eqn` is a custom rule or a checkpoint, in the form that JAX is moving to."""
     return "_prim" in eqn.params and only_calls(eqn)
 
@@ -274,7 +243,7 @@ def asks_for_fast_products(eqn: Equation) -> bool:
     return any(p not in full for p in (precision if type(precision) is tuple else [precision]))
 
 
-def compiler_options(eqn: Equation) -> dict[str, Any]:
+def compiler_options(eqn: PrimitiveCall) -> dict[str, Any]:
     """The parameter in which a `jit` has options, if it has any. No trace may then be around it."""
     options = eqn.params.get("compiler_options_kvs")
     return {"compiler_options_kvs": options} if options else {}
@@ -298,15 +267,13 @@ def scopes(eqn: Equation) -> str:
 
 
 def retyped_parameters(
-    eqn: Equation, dtype_for: Callable[[Any], Any], retraced: Callable[[Program], Program]
+    eqn: Equation, dtype_for: Callable[[Any], Any], retraced: Callable[[Program], ClosedJaxpr]
 ) -> dict[str, Any]:
     """`eqn.params` with other float dtypes and bodies, and no `precision` for products."""
 
     def retyped(key: str, value: Any) -> Any:
         if key in _DTYPE_PARAMETERS and value is not None and jnp.issubdtype(value, np.inexact):
             return dtype_for(value)
-        if key == "branches":
-            return tuple(retyped("branch", branch) for branch in value)
         if is_program(value):
             return retraced(value) if isinstance(value, ClosedJaxpr) else retraced(value).jaxpr
         return None if key == "precision" else value
@@ -321,7 +288,7 @@ class WindowReduction(NamedTuple):
     arguments: dict[str, Any] | None
 
 
-def is_window_reduction(eqn: Equation) -> bool:
+def is_window_reduction(eqn: PrimitiveCall) -> bool:
     return eqn.primitive.name.startswith("reduce_window")
 
 
@@ -348,7 +315,7 @@ def window_reduction(eqn: Equation) -> WindowReduction | None:
 
 def _merge(program: Program) -> str:
     """The one primitive that a reduction applies to its two elements; empty if it does more."""
-    jaxpr = jaxpr_of(program)
+    jaxpr = as_part(program)
     if len(jaxpr.eqns) != 1 or len(jaxpr.invars) != 2:
         return ""
     (eqn,) = jaxpr.eqns

@@ -85,14 +85,14 @@ def unchanged(trace_that_made: Callable[[Any], Any]) -> Iterator[None]:
     if not hasattr(linen, "intercept_methods"):
         yield
         return
-    record = _Record()
+    snapshot = _Snapshot()
 
     def watch(module: Any) -> Any:
         """The trace that bound `module`, if that was outside this call."""
         scope = getattr(module, "scope", None)
         if scope is None or trace_that_made(scope.root.trace_level) is None:
             return None
-        record.watch(scope)
+        snapshot.watch(scope)
         return trace_that_made(scope.trace_level)
 
     def intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -102,7 +102,7 @@ def unchanged(trace_that_made: Callable[[Any], Any]) -> Iterator[None]:
         # It runs only once, and what it makes stays in the module. So it runs for real.
         with set_current_trace(trace):
             proceed(*args, **kwargs)
-        record.keep(context.module.scope)
+        snapshot.keep(context.module.scope)
         return None
 
     # The call may close over the module that is running, and give it parameters or submodules.
@@ -118,13 +118,13 @@ def unchanged(trace_that_made: Callable[[Any], Any]) -> Iterator[None]:
         with linen.intercept_methods(intercept):
             yield
     finally:
-        record.restore()
+        snapshot.restore()
         for table, before in names:
             table.clear()
             table.update(before)
 
 
-class _Record:
+class _Snapshot:
     """Variables and random counters as they were. Scopes share the nested dicts that hold them."""
 
     def __init__(self) -> None:

@@ -15,6 +15,7 @@ import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from jaxpool._hosts import jaxprs
+from jaxpool._hosts.jaxprs import Equation, PrimitiveCall
 
 _EXPORT_FOLDER = os.path.join(os.path.dirname(jax.__file__), "_src", "export", "")
 # A part of the key of `jit`'s caches. Without it, an eager call of a function that is already
@@ -23,7 +24,7 @@ _is_watched = jax.make_user_context(False)
 
 
 class Pending(NamedTuple):
-    """An operation that is about to run. It has the `primitive` and `params` of an equation."""
+    """An operation that is about to run. It is a `PrimitiveCall`."""
 
     primitive: Primitive
     params: dict[str, Any]
@@ -32,7 +33,13 @@ class Pending(NamedTuple):
     # For a `custom_jvp` or `custom_vjp`, JAX's `DebugInfo` on the function that has the rule.
     custom_function: Any = None
     # For those too: gives its equation for a list of operands, and leaves `proceed` usable.
-    rehearse: Callable[[Sequence[Any]], Any] | None = None
+    rehearse: Callable[[Sequence[Any]], Equation] | None = None
+
+    def primitive_names(self) -> list[str]:
+        """Its own primitive; or, for a `jit`, as most of `jax.numpy` is, those in its body."""
+        if not jaxprs.jit_name(self):
+            return [self.primitive.name]
+        return [eqn.primitive.name for eqn in jaxprs.bodies(self)[0].eqns] or ["copy"]
 
 
 class Watcher(Protocol):
@@ -107,7 +114,7 @@ class _WatchingTrace(jax.core.Trace):
             has_run = True
             return list(method(primitive, *functions, operands, **options))
 
-        def rehearse(operands: Sequence[Any]) -> Any:
+        def rehearse(operands: Sequence[Any]) -> Equation:
             bind = functools.partial(primitive.bind, subfuns=tuple(functions), **options)
             try:
                 return jax.make_jaxpr(bind)(*operands).eqns[-1]
@@ -154,7 +161,7 @@ def calls_an_export_that_pools(pending: Pending) -> bool:
     return jaxprs.export_pools(caller.f_locals["exported"])
 
 
-def donates(pending: Pending) -> bool:
+def donates(pending: PrimitiveCall) -> bool:
     """Whether it is a `jit` that may use up the buffers of some operands."""
     return any(pending.params.get("donated_invars", ()))
 
@@ -182,7 +189,7 @@ def undifferentiated_copy(ref: Any) -> Any:
     return jax.new_ref(ref[...], kind="no_grad_no_remat")
 
 
-def only_copies(pending: Pending, operands: Sequence[Any]) -> bool:
+def only_copies(pending: PrimitiveCall, operands: Sequence[Any]) -> bool:
     """Whether the operation is a copy, or a cast to the type that its operand already has."""
     if pending.primitive.name != "convert_element_type":
         return pending.primitive.name == "copy"

@@ -12,12 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state, take_current_trace
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state, take_current_trace
 
 from jaxpool._arguments.checks import holds_tracer, is_traced
 from jaxpool._arguments.dtypes import is_float
 from jaxpool._hosts import equinox, haiku, jaxprs, keras, linen, nnx, traces
-from jaxpool._hosts.jaxprs import Program
 from jaxpool._hosts.traces import Pending
 from jaxpool._pools.marks import marking
 from jaxpool._sites.models import ModulePaths, models_in
@@ -77,7 +76,7 @@ class _Protector:
         operands = [self._stand_in(operand, only_reads) for operand in operands]
         path = self.paths and self.paths.running()
         with jax.named_scope(path) if path else contextlib.nullcontext():
-            body = jaxprs.jit_name(pending) and jaxprs.bodies(pending)[0]
+            body: Any = jaxprs.jit_name(pending) and jaxprs.bodies(pending)[0]
             if body and any(isinstance(const, jax.Ref) for const in body.consts):
                 consts = [self._stand_in(const, only_reads=False) for const in body.consts]
                 return jax.core.eval_jaxpr(body.jaxpr, consts, *operands)
@@ -205,7 +204,7 @@ class Traced:
     """A call as a program. It takes the arrays that `Call.run` does, and closes over the rest."""
 
     shapes: list[jax.ShapeDtypeStruct]
-    program: Program
+    program: ClosedJaxpr
     # The result's structure and leaves. A leaf of `None` stands for an output of the program.
     structure: Any
     leaves: list[Any]

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxpool._arguments.checks import holds_tracer
-from jaxpool._hosts import jaxprs
+from jaxpool._hosts import interpreter, jaxprs
 from jaxpool._hosts.jaxprs import Program
 from jaxpool._pools.marks import marking
 from jaxpool._sites.calls import changing_nothing
@@ -97,7 +97,7 @@ def attach_hook(hook: Hook, x: Any, y_type: Any, reads: Any) -> Hooked:
     program, structure = jaxprs.as_part(closed)._replace(consts=()), jax.tree.structure(floats)
 
     def run_hook(consts: list[Any], *args: Any) -> Any:
-        results = jaxprs.run(program._replace(consts=consts), jax.tree.leaves(args))
+        results = interpreter.run(program._replace(consts=consts), jax.tree.leaves(args))
         return jax.tree.unflatten(structure, results)
 
     zero += zero_like_batch(closed.consts)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from jaxpool._hosts import fingerprints, jaxprs
+from jaxpool._hosts import fingerprints, interpreter, jaxprs
 from jaxpool._hosts.control_flow import COMPILED_WHOLE, REBUILDERS, Extras
 from jaxpool._hosts.jaxprs import Equation, Part, Program
 from jaxpool._pools.marks import marking
@@ -26,8 +26,8 @@ def as_it_was(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     """Run `eqn`, without the mark around a pool unless another tool is looking for it."""
     # A mark is a new `jit` every time, which would be compiled every time.
     if jaxprs.marked_kind(eqn) and not marking.value:
-        return jaxprs.run(jaxprs.bodies(eqn)[0], operands, lambda _, *a: as_it_was(*a))
-    return jaxprs.bind(eqn, operands)
+        return interpreter.run(jaxprs.bodies(eqn)[0], operands, lambda _, *a: as_it_was(*a))
+    return interpreter.bind(eqn, operands)
 
 
 class Replay:
@@ -61,7 +61,7 @@ class Replay:
             if found := block.sites.get(place):
                 index = found.site.index
                 # What is added around a GELU or a mean must not pass for a part of it.
-                traceback = None if jaxprs.run_name(eqn) else found.traceback
+                traceback = None if jaxprs.outlined_name(eqn) else found.traceback
                 with source_info_util.user_context(traceback):
                     if index not in self._chosen:
                         return as_it_was(eqn, operands)
@@ -87,7 +87,7 @@ class Replay:
             self._notice(eqn, operands, results)
             return results
 
-        return jaxprs.run(block.program, operands, apply_and_notice), extras
+        return interpreter.run(block.program, operands, apply_and_notice), extras
 
     def _run_remembered(
         self, eqn: Equation, inside: list[int], rebuild: Any, operands: list[Any], extras: Extras
@@ -121,9 +121,9 @@ class Replay:
             """A remembered equation has the traceback of the call that first made it."""
             traceback = eqn.source_info.traceback if inner.primitive is eqn.primitive else None
             with source_info_util.user_context(traceback):
-                return jaxprs.bind(inner, operands)
+                return interpreter.bind(inner, operands)
 
-        outputs = jaxprs.run(part, arrays, from_this_line)
+        outputs = interpreter.run(part, arrays, from_this_line)
         results, entries = outputs[: len(eqn.outvars)], outputs[len(eqn.outvars) :]
         filled = jax.tree.unflatten(jax.tree.structure(list(extras.values())), entries)
         return results, dict(zip(extras, filled, strict=True))

@@ -11,7 +11,7 @@ from jax.extend.core import Literal
 
 from jaxpool._arguments import dtypes
 from jaxpool._hosts import activations, jaxprs, names, tracebacks
-from jaxpool._hosts.jaxprs import Equation, Program
+from jaxpool._hosts.jaxprs import Equation, PrimitiveCall, Program, array_type
 from jaxpool._hosts.names import NameStack
 from jaxpool._pools.marks import Declaration
 from jaxpool._primitive.operation import Role, operation_of
@@ -19,6 +19,7 @@ from jaxpool._sites.kinds import REDUCTIONS, declaration
 from jaxpool._sites.outline import CORES, outlined
 from jaxpool._sites.zeros import has_gradient
 from jaxpool._stored import Stored
+from jaxpool._windows.window import Window
 
 _PRIMITIVE_KINDS = {"tanh": "tanh", "logistic": "sigmoid"}
 
@@ -86,9 +87,15 @@ class Found(NamedTuple):
     traceback: Any
     input_type: Any
     result_types: list[Any]
-    # Its equation, if it has one yet, and which operand is the input.
-    eqn: Equation = None
+    # A site that is recognised as it runs, such as a GELU, has no equation.
+    traced_as: Equation | None = None
+    # Which operand is the input.
     operand: int = 0
+
+    @property
+    def eqn(self) -> Equation:
+        assert self.traced_as is not None
+        return self.traced_as
 
     @property
     def declaration(self) -> Declaration:
@@ -106,6 +113,17 @@ class Found(NamedTuple):
     def is_differentiated(self) -> bool:
         return names.is_differentiated(self.position.name_stacks)
 
+    def foreign_window(self) -> dict[str, Any] | None:
+        """The window arguments of another library's pool, if jaxpool's pools take them."""
+        reduction = jaxprs.window_reduction(self.eqn)
+        if reduction is None or reduction.arguments is None:
+            return None
+        try:
+            Window.parse(self.site.input_shape, **reduction.arguments)
+        except (TypeError, ValueError):
+            return None
+        return reduction.arguments
+
 
 @dataclasses.dataclass
 class Block:
@@ -119,10 +137,10 @@ class Block:
 
 
 def search(program: Program, kinds: frozenset[str]) -> Block:
-    return Search(kinds).in_program(program, Position(), ())
+    return SiteFinder(kinds).in_program(program, Position(), ())
 
 
-class Search:
+class SiteFinder:
     """Finds the sites of one call, and numbers them in the order in which it meets them."""
 
     def __init__(self, kinds: frozenset[str]) -> None:
@@ -132,8 +150,8 @@ class Search:
         self.outlines = (kinds & REDUCTIONS) | ({"gelu"} if kinds & {"gelu", "tanh"} else set())
         self._clues = {_ANY_SITE, *(core for name in self.outlines for core in CORES[name])}
 
-    def may_find_a_site(self, eqn: Equation) -> bool:
-        """A quick test, at any depth. It also takes an operation that has yet to run."""
+    def may_find_a_site(self, eqn: PrimitiveCall) -> bool:
+        """A quick test, at any depth."""
         return not self._clues.isdisjoint(_clues(eqn))
 
     def in_program(self, program: Program, position: Position, constants: Collection[int]) -> Block:
@@ -141,7 +159,7 @@ class Search:
         is_differentiated = names.is_differentiated(position.name_stacks)
         block = Block(outlined(program, self.outlines, is_differentiated=is_differentiated))
         constants = set(constants)
-        for place, eqn in enumerate(jaxprs.jaxpr_of(block.program).eqns):
+        for place, eqn in enumerate(jaxprs.as_part(block.program).eqns):
             is_constant = [
                 id(var) in constants or (isinstance(var, Literal) and np.ndim(var.val) == 0)
                 for var in eqn.invars
@@ -169,7 +187,7 @@ class Search:
         inside, blocks = position.inside(jaxprs.name_of(eqn), jaxprs.scan_length(eqn)), []
         flags = is_constant if jaxprs.only_calls(eqn) else []
         for body in jaxprs.bodies(eqn):
-            pairs = zip(jaxprs.jaxpr_of(body).invars, flags, strict=False)
+            pairs = zip(jaxprs.as_part(body).invars, flags, strict=False)
             blocks.append(self.in_program(body, inside, [id(var) for var, flag in pairs if flag]))
         return blocks
 
@@ -183,12 +201,13 @@ class Search:
         if jaxprs.is_window_reduction(eqn) and not declaration(kind).picks and is_constant[0]:
             return None
         if kind in REDUCTIONS and not (
-            eqn.outvars[0].aval.ndim and tracebacks.is_used_as_a_pool(eqn.source_info.traceback)
+            array_type(eqn.outvars[0]).ndim
+            and tracebacks.is_used_as_a_pool(eqn.source_info.traceback)
         ):
             return None
         operand, results = _input_operand(eqn), [var.aval for var in eqn.outvars]
         found = self.add(kind, position, eqn.invars[operand].aval, results, is_ours=is_ours)
-        return found and found._replace(eqn=eqn, operand=operand)
+        return found and found._replace(traced_as=eqn, operand=operand)
 
     def add(
         self, kind: str, position: Position, x: Any, results: list[Any], *, is_ours: bool = False
@@ -217,7 +236,9 @@ def _kind(eqn: Equation, position: Position) -> str | None:
     if name := (activations.claimed_name if is_differentiated else activations.verified_name)(eqn):
         return name
     return (
-        jaxprs.marked_kind(eqn) or jaxprs.run_name(eqn) or _PRIMITIVE_KINDS.get(eqn.primitive.name)
+        jaxprs.marked_kind(eqn)
+        or jaxprs.outlined_name(eqn)
+        or _PRIMITIVE_KINDS.get(eqn.primitive.name)
     )
 
 
@@ -232,11 +253,11 @@ _ANY_SITE = "any site"
 _clues_by_body: weakref.WeakKeyDictionary[Program, frozenset[str]] = weakref.WeakKeyDictionary()
 
 
-def _clues(eqn: Equation) -> frozenset[str]:
+def _clues(eqn: PrimitiveCall) -> frozenset[str]:
     name = eqn.primitive.name
     if (
         jaxprs.is_class_based(eqn)
-        or jaxprs.run_name(eqn)
+        or jaxprs.outlined_name(eqn)
         or jaxprs.marked_kind(eqn)
         or activations.claimed_name(eqn)
         or name.startswith(("reduce_window", "call_exported", *_PRIMITIVE_KINDS))
@@ -248,7 +269,7 @@ def _clues(eqn: Equation) -> frozenset[str]:
 
 def _clues_in_body(body: Program) -> frozenset[str]:
     if body not in _clues_by_body:
-        _clues_by_body[body] = frozenset().union(*map(_clues, jaxprs.jaxpr_of(body).eqns))
+        _clues_by_body[body] = frozenset().union(*map(_clues, jaxprs.as_part(body).eqns))
     return _clues_by_body[body]
 
 

@@ -11,8 +11,9 @@ from jaxpool._arguments.callables import check_callable
 from jaxpool._arguments.mode import replaceable
 from jaxpool._hosts.jaxprs import Program
 from jaxpool._sites.choosing import check_reach, nothing_chosen
+from jaxpool._sites.edits import Edit, OnArrays
 from jaxpool._sites.hooks import Hook, attach_hook, is_hookable
-from jaxpool._sites.in_place import Edit, Run, run_edited
+from jaxpool._sites.in_place import run_edited
 from jaxpool._sites.kinds import Kinds, parse_kinds
 from jaxpool._sites.search import Found, Site
 from jaxpool._sites.wrapping import wrapped
@@ -91,7 +92,7 @@ class _Hooking(Edit):
         self.hooks[found.site.index] = hook
         return True
 
-    def surround(self, found: Found, x: Any, reads: list[Any]) -> tuple[Any, Run]:
+    def surround(self, found: Found, x: Any, reads: list[Any]) -> tuple[Any, OnArrays]:
         if not is_hookable(x):
             return x, list
         hooked = attach_hook(self.hooks[found.site.index], x, found.output_type(), reads)

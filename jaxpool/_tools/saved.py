@@ -99,7 +99,7 @@ class SavedReport(metaclass=Stored):
         return text + "\n.table() and .entries list every array."
 
 
-class _Origin(NamedTuple):
+class _Kept(NamedTuple):
     """An array that has to be stored, and the equations that made it, from the inside out."""
 
     var: Any
@@ -107,51 +107,49 @@ class _Origin(NamedTuple):
     is_constant: bool = False
 
 
-def _origins(
-    program: Program, operands: list[_Origin], around: tuple[Equation, ...]
-) -> list[_Origin]:
-    """The origin of each result. A broadcast counts as its operand, since `jit` makes it again."""
-    jaxpr = jaxprs.jaxpr_of(program)
-    known = {var: _Origin(var, around) for var in jaxpr.constvars}
+def _kept_for(program: Program, operands: list[_Kept], around: tuple[Equation, ...]) -> list[_Kept]:
+    """What is stored for each result. For a broadcast, `jit` stores only the operand."""
+    jaxpr = jaxprs.as_part(program)
+    known = {var: _Kept(var, around) for var in jaxpr.constvars}
     known |= zip(jaxpr.invars, operands, strict=True)
 
-    def origin(var: Any) -> _Origin:
-        return _Origin(var, around, True) if isinstance(var, Literal) else known[var]
+    def read(var: Any) -> _Kept:
+        return _Kept(var, around, True) if isinstance(var, Literal) else known[var]
 
     for eqn in jaxpr.eqns:
-        given, chain = list(map(origin, eqn.invars)), (eqn, *around)
+        given, chain = list(map(read, eqn.invars)), (eqn, *around)
         is_moved = eqn.primitive.name in jaxprs.KEEPING_CONSTANT
         if jaxprs.jit_name(eqn):
-            results = _origins(jaxprs.bodies(eqn)[0], given, chain)
+            results = _kept_for(jaxprs.bodies(eqn)[0], given, chain)
         elif is_moved and given[0].is_constant:
-            results = [_Origin(eqn.outvars[0], chain, True)]
-        elif is_moved and eqn.outvars[0].aval.size > given[0].var.aval.size:
+            results = [_Kept(eqn.outvars[0], chain, True)]
+        elif is_moved and jaxprs.array_type(eqn.outvars[0]).size > given[0].var.aval.size:
             results = given[:1]
         else:
-            results = [_Origin(var, chain) for var in eqn.outvars]
+            results = [_Kept(var, chain) for var in eqn.outvars]
         known |= zip(eqn.outvars, results, strict=True)
-    return list(map(origin, jaxpr.outvars))
+    return list(map(read, jaxpr.outvars))
 
 
-def _operation(origin: _Origin) -> str:
+def _operation(kept: _Kept) -> str:
     names = (
         name
-        for eqn in reversed(origin.eqns)
+        for eqn in reversed(kept.eqns)
         for name in (jaxprs.scopes(eqn), jaxprs.jit_name(eqn) or eqn.primitive.name)
     )
-    is_made = origin.eqns and origin.var in origin.eqns[0].outvars
+    is_made = kept.eqns and kept.var in kept.eqns[0].outvars
     return "/".join(filter(None, [*names, "" if is_made else "constant"]))
 
 
-def _entry(origin: _Origin, argument: str | None, caller: Any) -> SavedArray:
-    aval, origins_tracebacks = origin.var.aval, [eqn.source_info.traceback for eqn in origin.eqns]
+def _entry(kept: _Kept, argument: str | None, caller: Any) -> SavedArray:
+    aval, calls = kept.var.aval, [eqn.source_info.traceback for eqn in kept.eqns]
     if argument is not None:
         source, line = f"argument {argument}", "arguments"
-    elif not origin.eqns:
-        source = line = "constant" if origin.is_constant else "closed over"
+    elif not kept.eqns:
+        source = line = "constant" if kept.is_constant else "closed over"
     else:
-        source, line = _operation(origin), tracebacks.line_among(origins_tracebacks, caller)
-        if outermost := tracebacks.line_in_trace(origins_tracebacks[-1]):
+        source, line = _operation(kept), tracebacks.line_among(calls, caller)
+        if outermost := tracebacks.line_in_trace(calls[-1]):
             source += f" at {os.path.basename(outermost)}"
     nbytes = math.prod(aval.shape) * aval.dtype.itemsize
     is_argument, is_offloaded = argument is not None, aval.memory_space == jax.memory.Space.Host
@@ -203,9 +201,9 @@ def saved_for_backward(fn: Callable[..., Any], *args: Any) -> SavedReport:
         id(v): jax.tree_util.keystr(paths[i][0]) for v, i in zip(variables, traced, strict=True)
     }
     # A jitted function that is called twice has one variable for two arrays.
-    kept = {
-        (id(origin.var), *map(id, origin.eqns)): origin
-        for origin in _origins(program, list(map(_Origin, variables)), ())
-        if not (origin.is_constant and origin.var.aval.size > 1)
+    unique = {
+        (id(kept.var), *map(id, kept.eqns)): kept
+        for kept in _kept_for(program, list(map(_Kept, variables)), ())
+        if not (kept.is_constant and kept.var.aval.size > 1)
     }
-    return SavedReport(tuple(_entry(o, names.get(id(o.var)), caller) for o in kept.values()))
+    return SavedReport(tuple(_entry(k, names.get(id(k.var)), caller) for k in unique.values()))

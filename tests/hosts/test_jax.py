@@ -12,7 +12,15 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import get_opaque_trace_state
 
-from jaxpool._hosts import control_flow, fingerprints, jaxprs, names, tracebacks, traces
+from jaxpool._hosts import (
+    control_flow,
+    fingerprints,
+    interpreter,
+    jaxprs,
+    names,
+    tracebacks,
+    traces,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -140,12 +148,14 @@ def test_the_parameters_of_each_holder_rebuild_it(name):
 
     def apply(_, eqn, operands):
         if jaxprs.name_of(eqn) != name:
-            return jaxprs.bind(eqn, operands)
+            return interpreter.bind(eqn, operands)
         rebuilt.append(hash(fingerprints.settings(eqn)))
-        bodies = [lambda a, extras, b=b: (jaxprs.run(b, a), extras) for b in jaxprs.bodies(eqn)]
+        bodies = [
+            lambda a, extras, b=b: (interpreter.run(b, a), extras) for b in jaxprs.bodies(eqn)
+        ]
         return control_flow.REBUILDERS[name](eqn, bodies, operands, {})[0]
 
-    got = jaxprs.run(program, [X], apply)
+    got = interpreter.run(program, [X], apply)
     np.testing.assert_allclose(jax.tree.leaves(HOLDERS[name](X))[-1], got[-1])
     assert len(rebuilt) == 1
 

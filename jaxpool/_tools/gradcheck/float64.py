@@ -9,16 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from jaxpool._hosts import jaxprs
-from jaxpool._hosts.jaxprs import Equation, Program
+from jaxpool._hosts.control_flow import REBUILDERS
+from jaxpool._hosts.interpreter import Interpreter, Step, bind
+from jaxpool._hosts.jaxprs import Equation, Program, array_type
 from jaxpool._sites.zeros import has_gradient
 
 
 def float_dtypes(program: Program) -> Iterator[np.dtype]:
     """The dtype of every float that `program` computes, or may round a product's factors to."""
     for eqn in jaxprs.equations(program):
-        yield from (var.aval.dtype for var in eqn.outvars if has_gradient(var.aval))
+        yield from (array_type(var).dtype for var in eqn.outvars if has_gradient(var.aval))
         if jaxprs.asks_for_fast_products(eqn):
             yield np.dtype(jnp.bfloat16)
 
@@ -26,7 +29,7 @@ def float_dtypes(program: Program) -> Iterator[np.dtype]:
 def in_float64(program: Program, x: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
     """`program` of one array like `x`. Raises if it cannot be widened, as a callback cannot."""
     with jax.enable_x64(True):
-        compiled = jax.jit(lambda x: _run(program, [x])).lower(x.astype(float)).compile()
+        compiled = jax.jit(lambda x: _Widening().run(program, [x])).lower(x.astype(float)).compile()
 
     def run(x: np.ndarray) -> list[Any]:
         with jax.enable_x64(True):
@@ -47,30 +50,35 @@ def _is_wide(value: Any) -> bool:
     return has_gradient(value) and value.dtype == _wide(value.dtype)
 
 
-def _run(program: Program, operands: Sequence[Any]) -> list[Any]:
-    return jaxprs.run(program, operands, _apply)
-
-
-def _apply(place: int, eqn: Equation, operands: list[Any]) -> list[Any]:
-    name, changed = eqn.primitive.name, {}
-    is_widened = any(map(_is_wide, operands))
-    if is_widened and jaxprs.only_calls(eqn):
-        return _run(jaxprs.bodies(eqn)[0], operands)
-    if is_widened and name == "reduce_precision":
-        return operands
-    if is_widened:
+class _Widening(Interpreter):
+    def at(self, step: Step, operands: list[Any]) -> list[Any]:
+        eqn, name = step.eqn, jaxprs.name_of(step.eqn)
+        if not any(map(_is_wide, operands)):
+            return bind(eqn, operands)
+        if jaxprs.only_calls(eqn):
+            return self.unroll(step, operands)
+        if name == "reduce_precision":
+            return operands
         operands = list(map(_widened, operands))
-        changed = jaxprs.retyped_parameters(eqn, _wide, _widened_body)
-    results = jaxprs.bind(eqn, operands, **changed)
-    for result, var in zip(results, eqn.outvars, strict=True):
-        is_narrow = is_widened and has_gradient(result) and not _is_wide(result)
-        if is_narrow or jnp.shape(result) != var.aval.shape:
-            raise TypeError(f"{name} works in one precision only.")
-    return results
+        if name in REBUILDERS:
+            return self.rebuild(step, operands)
+        results = bind(eqn, operands, **jaxprs.retyped_parameters(eqn, _wide, self._retraced))
+        for result, var in zip(results, eqn.outvars, strict=True):
+            is_narrow = has_gradient(result) and not _is_wide(result)
+            if is_narrow or jnp.shape(result) != array_type(var).shape:
+                raise TypeError(f"{name} works in one precision only.")
+        return results
 
+    def run(
+        self, program: Program, operands: Sequence[Any], around: tuple[Equation, ...] = ()
+    ) -> list[Any]:
+        results = super().run(program, operands, around)
+        # A loop's carry keeps its type, and branches agree in theirs, even where one is a constant.
+        is_inlined = around and jaxprs.only_calls(around[0])
+        return results if is_inlined else list(map(_widened, results))
 
-def _widened_body(body: Program) -> Program:
-    """Of a loop, a branch or a reduction."""
-    types = [var.aval for var in jaxprs.jaxpr_of(body).invars]
-    types = [t.update(dtype=_wide(t.dtype)) if has_gradient(t) else t for t in types]
-    return jax.make_jaxpr(lambda *args: list(map(_widened, _run(body, args))))(*types)
+    def _retraced(self, body: Program) -> ClosedJaxpr:
+        """The function with which a reduction or a scatter merges two elements."""
+        types = map(array_type, jaxprs.as_part(body).invars)
+        wide = (t.update(dtype=_wide(t.dtype)) if has_gradient(t) else t for t in types)
+        return jax.make_jaxpr(lambda *args: self.run(body, args))(*wide)

@@ -1,6 +1,6 @@
 """Gradients of a model's layers, for either Flax API.
 
-Each API supplies a `Run`: it calls the model, and hands every call of a selected layer to an
+Each API supplies a `Forward`: it calls the model, and hands every call of a selected layer to an
 interceptor, as `intercept(path, layer, call, x)`.
 """
 
@@ -20,9 +20,9 @@ Path = tuple[Any, ...]
 SelectLayer = Callable[[Path, Any], bool]
 """`select(path, layer)` says whether to take that module."""
 
-Call = Callable[[Any], Any]
-Intercept = Callable[[Path, Any, Call, Any], Any]
-Run = Callable[[Intercept], Any]
+OnInput = Callable[[Any], Any]
+Intercept = Callable[[Path, Any, OnInput, Any], Any]
+Forward = Callable[[Intercept], Any]
 
 FOR_FUNCTIONS = (
     "For pools and activations that are called as functions, use jaxpool.gradient_report or "
@@ -91,7 +91,7 @@ def out_of_reach(path: Path) -> ValueError:
     )
 
 
-def survey(run: Run) -> Survey:
+def survey(run: Forward) -> Survey:
     """Trace `run`, and compute nothing."""
     calls: list[Any] = []
     results = []
@@ -99,7 +99,7 @@ def survey(run: Run) -> Survey:
     def trace() -> None:
         outermost = get_opaque_trace_state()
 
-        def note(path: Path, layer: Any, call: Call, x: Any) -> Any:
+        def note(path: Path, layer: Any, call: OnInput, x: Any) -> Any:
             if get_opaque_trace_state() != outermost:
                 raise out_of_reach(path)
             slot = len(calls)
@@ -114,7 +114,7 @@ def survey(run: Run) -> Survey:
     return Survey(calls, results[0], program)
 
 
-def gradients_by_path(run: Run, surveyed: Survey) -> dict[Path, list[LayerGradients]]:
+def gradients_by_path(run: Forward, surveyed: Survey) -> dict[Path, list[LayerGradients]]:
     """Add a zero to each call's input and output, and differentiate the loss in those."""
     surveyed.require_calls()
     calls, loss_type, program = surveyed
@@ -124,7 +124,7 @@ def gradients_by_path(run: Run, surveyed: Survey) -> dict[Path, list[LayerGradie
     def loss(zeros: list[LayerGradients]) -> Any:
         pending = iter(zeros)
 
-        def perturb(path: Path, layer: Any, call: Call, x: Any) -> Any:
+        def perturb(path: Path, layer: Any, call: OnInput, x: Any) -> Any:
             before, after = next(pending)
             return add_to(call(add_to(x, before)), after)
 

@@ -12,9 +12,9 @@ from jaxpool._hosts import names
 from jaxpool._hosts.jaxprs import Program, bodies, equations
 from jaxpool._sites.hooks import Hook, call_with_hook
 from jaxpool._tools.layers.gradients import (
-    Call,
     Intercept,
     LayerGradients,
+    OnInput,
     Path,
     SelectLayer,
     Survey,
@@ -103,7 +103,7 @@ def hooked_apply(
         surveyed.require_calls()
         pending, reads = iter(surveyed.calls), surveyed.program.consts
 
-        def attach(path: Path, layer: Any, call: Call, x: Any) -> Any:
+        def attach(path: Path, layer: Any, call: OnInput, x: Any) -> Any:
             y_type = next(pending).y_type
             return call_with_hook(call, x, hook, lambda: (y_type, reads))
 

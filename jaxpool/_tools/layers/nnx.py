@@ -27,7 +27,7 @@ Model = TypeVar("Model")
 
 # `wrapper(layer, call, x, rest)` stands for `call(layer, x, rest)`, where `rest` holds the layer's
 # other arguments. `call` also takes a copy of the layer.
-_Wrapper = Callable[[Any, Callable[..., Any], Any, Any], Any]
+_AroundLayer = Callable[[Any, Callable[..., Any], Any, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class _Intercepted:
 def hookable_class(cls: Any) -> type:
     """A subclass whose calls go through the instance's wrappers, the last one outermost."""
 
-    def through(wrappers: tuple[_Wrapper, ...], layer: Any, x: Any, rest: Any) -> Any:
+    def through(wrappers: tuple[_AroundLayer, ...], layer: Any, x: Any, rest: Any) -> Any:
         if not wrappers:
             return cls.__call__(layer, x, *rest[0], **rest[1])
         return wrappers[-1](layer, functools.partial(through, wrappers[:-1]), x, rest)
@@ -72,7 +72,7 @@ def hookable_class(cls: Any) -> type:
 
 
 def _wrapped(
-    model: Model, select: SelectLayer, wrapper_for: Callable[[Path], _Wrapper]
+    model: Model, select: SelectLayer, wrapper_for: Callable[[Path], _AroundLayer]
 ) -> tuple[Model, list[Path]]:
     """A model that shares its variables with `model`, with the selected layers wrapped."""
     if not isinstance(model, nnx.Module):

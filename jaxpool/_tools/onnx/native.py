@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxpool._arguments.mode import usual
 from jaxpool._hosts.jax2onnx import Graph, Value
-from jaxpool._hosts.jaxprs import Equation
+from jaxpool._hosts.jaxprs import Equation, array_type
 from jaxpool._rules import mean
 from jaxpool._rules.winners import Extremum
 from jaxpool._tools.onnx import portable
@@ -138,7 +138,7 @@ def _lower(
         check_opset(graph, 19, "a dilated average")
     rank = len(window.slides)
     # ONNX wants a batch axis and a channel axis, and no others.
-    is_reshaped = eqn.invars[0].aval.ndim != rank + 2
+    is_reshaped = array_type(eqn.invars[0]).ndim != rank + 2
 
     def reshaped(value: Value, leading: Value) -> Value:
         shape = graph.node("Concat", leading, graph.shape(value, start=-rank), axis=0)

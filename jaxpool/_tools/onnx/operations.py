@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxpool._hosts.jax2onnx import Graph, Lowering, Value
-from jaxpool._hosts.jaxprs import Equation
+from jaxpool._hosts.jaxprs import Equation, array_type
 from jaxpool._tools.onnx.nodes import NODES, lower_nodes
 
 
@@ -19,7 +19,7 @@ def _pad(graph: Graph, eqn: Equation, x: Value, fill: Value) -> Value:
 
 def _remainder(graph: Graph, eqn: Equation, a: Value, b: Value) -> Value:
     """The converter's fails on a symbolic length."""
-    if np.issubdtype(eqn.outvars[0].aval.dtype, np.floating):
+    if np.issubdtype(array_type(eqn.outvars[0]).dtype, np.floating):
         return graph.node("Mod", a, b, fmod=1)
     return graph.node("Sub", a, graph.node("Mul", graph.node("Div", a, b), b))
 
@@ -37,7 +37,7 @@ def _squeeze(graph: Graph, eqn: Equation, x: Value) -> Value:
 
 def _broadcast(graph: Graph, eqn: Equation, x: Value, *lengths: Value) -> Value:
     """In at most two nodes, where the converter's takes up to ten."""
-    before, shape = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    before, shape = array_type(eqn.invars[0]).shape, array_type(eqn.outvars[0]).shape
     old = dict(zip(eqn.params["broadcast_dimensions"], before, strict=True))
     new = [axis for axis in range(len(shape)) if axis not in old]
     if old and new:
@@ -55,7 +55,7 @@ def _select(graph: Graph, eqn: Equation, *operands: Value) -> Value:
         sources[0] = None
     pairs = zip(operands, sources, strict=True)
     flag, if_false, if_true = (source[0] if source else value for value, source in pairs)
-    dtype = eqn.outvars[0].aval.dtype
+    dtype = array_type(eqn.outvars[0]).dtype
     if dtype.itemsize > 1 and dtype != np.uint32:
         return graph.node("Where", flag, if_true, if_false, dtype=dtype)
     # onnxruntime has no kernel for some of these.
@@ -66,7 +66,7 @@ def _select(graph: Graph, eqn: Equation, *operands: Value) -> Value:
 def _reshape(graph: Graph, eqn: Equation, x: Value) -> Value:
     if eqn.params["dimensions"] is not None:
         x = graph.node("Transpose", x, perm=eqn.params["dimensions"])
-    return graph.node("Reshape", x, graph.lengths(eqn.outvars[0].aval.shape), allowzero=1)
+    return graph.node("Reshape", x, graph.lengths(array_type(eqn.outvars[0]).shape), allowzero=1)
 
 
 def _not_equal(graph: Graph, eqn: Equation, a: Value, b: Value) -> Value:
@@ -74,12 +74,12 @@ def _not_equal(graph: Graph, eqn: Equation, a: Value, b: Value) -> Value:
 
 
 def _is_finite(graph: Graph, eqn: Equation, x: Value) -> Value:
-    infinity = graph.constant(np.inf, eqn.invars[0].aval.dtype)
+    infinity = graph.constant(np.inf, array_type(eqn.invars[0]).dtype)
     return graph.node("Less", graph.node("Abs", x), infinity, dtype=bool)
 
 
 def _atanh(graph: Graph, eqn: Equation, x: Value) -> Value:
-    if eqn.invars[0].aval.dtype == np.float64:
+    if array_type(eqn.invars[0]).dtype == np.float64:
         raise NotImplementedError(
             "an exponent near 0 needs atanh, which onnxruntime lacks in float64. Pool float32."
         )

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxpool._backends.interface import Monoid
 from jaxpool._backends.ordinary import ORDINARY, OrdinaryGridLoops
 from jaxpool._hosts.jax2onnx import Graph, Value
-from jaxpool._hosts.jaxprs import Equation
+from jaxpool._hosts.jaxprs import Equation, array_type
 from jaxpool._rules.winners import Extremum
 from jaxpool._tools.onnx.nodes import nodes
 from jaxpool._tools.plain.extrema import first_winners
@@ -52,7 +52,7 @@ def _lower_slide(
     slide: Slide, axis: int, monoid: Monoid, graph: Graph, eqn: Equation, x: Value
 ) -> Value:
     """For a symbolic length. JAX cannot show that these slices are in bounds."""
-    aval = eqn.invars[0].aval
+    aval = array_type(eqn.invars[0])
     if slide.pads != (0, 0):
         widths: list[Any] = [0] * (2 * aval.ndim)
         widths[axis - aval.ndim], widths[axis] = slide.pads

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxpool._arguments import dtypes
 from jaxpool._backends.segments import Segments
 from jaxpool._hosts.jax2onnx import Graph, Value
-from jaxpool._hosts.jaxprs import Equation
+from jaxpool._hosts.jaxprs import Equation, array_type
 from jaxpool._rules.bad_values import spoiled
 from jaxpool._rules.mean import masked
 from jaxpool._tools.onnx.nodes import check_opset, nodes
@@ -74,7 +74,7 @@ def _lower_scatter(
 ) -> Value:
     check_opset(graph, 18, "a scatter")
     scatter = functools.partial(graph.node, "ScatterElements", axis=axis, reduction=reduction)
-    if reduction != "add" or eqn.outvars[0].aval.dtype != np.float32:
+    if reduction != "add" or array_type(eqn.outvars[0]).dtype != np.float32:
         return scatter(start, places, x)
     # A scatter adds term by term: in 32 bits, a million tenths would come out 1% too large.
     total = scatter(graph.cast(start, np.float64), places, graph.cast(x, np.float64))

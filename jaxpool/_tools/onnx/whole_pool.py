@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching
 
-from jaxpool._hosts import jax2onnx, jaxprs
+from jaxpool._hosts import interpreter, jax2onnx, jaxprs
 from jaxpool._hosts.jax2onnx import Graph, Value
 from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._tools.onnx.operations import LOWERINGS
@@ -24,7 +24,7 @@ _DTYPES = ("bool", "int8", "uint8", "int32", "int64", "float16", "float32", "flo
 
 
 @_POOL.def_abstract_eval
-def _result_types(*types: Any, name: str, body: Program) -> list[Any]:
+def _result_types(*types: Any, name: str, body: ClosedJaxpr) -> list[Any]:
     return [aval.update(shape=tuple(map(_named, aval.shape))) for aval in body.out_avals]
 
 
@@ -63,7 +63,7 @@ def as_one_equation(name: str, call: Callable[[], Any]) -> Any:
         def body(*arrays: Any) -> list[Any]:
             given = dict(zip(places, arrays, strict=True))
             consts = [given.get(i, each) for i, each in enumerate(traced.consts)]
-            return jaxprs.run(jaxprs.as_part(traced)._replace(consts=consts), [])
+            return interpreter.run(jaxprs.as_part(traced)._replace(consts=consts), [])
 
         results = _POOL.bind(*operands, name=name, body=jax.make_jaxpr(body)(*operands))
     return jax.tree.unflatten(jax.tree.structure(result), results)
@@ -83,7 +83,7 @@ def _lower(graph: Graph, eqn: Equation, *operands: Value) -> list[Value]:
         return graph.inline(_without_dead_code(eqn.params["body"]), operands, LOWERINGS)
 
 
-def _without_dead_code(body: Program) -> Program:
+def _without_dead_code(body: ClosedJaxpr) -> Program:
     part = jaxprs.as_part(body)
     needed, kept = set(map(id, part.outvars)), []
     for eqn in reversed(part.eqns):
@@ -93,11 +93,13 @@ def _without_dead_code(body: Program) -> Program:
     return part._replace(eqns=kept[::-1])
 
 
-def _batched(batch: Any, arrays: Any, dims: Any, *, name: str, body: Program) -> tuple[Any, Any]:
+def _batched(
+    batch: Any, arrays: Any, dims: Any, *, name: str, body: ClosedJaxpr
+) -> tuple[Any, Any]:
     if all(dim is None for dim in dims):
         results = _POOL.bind(*arrays, name=name, body=body)
         return results, [None] * len(results)
-    mapped = jax.vmap(lambda *arrays: jaxprs.run(body, arrays), tuple(dims))
+    mapped = jax.vmap(lambda *arrays: interpreter.run(body, arrays), tuple(dims))
     results = as_one_equation(name, functools.partial(mapped, *arrays))
     return results, [0] * len(results)
 

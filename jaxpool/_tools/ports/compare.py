@@ -11,7 +11,7 @@ from jaxpool._arguments import checks
 from jaxpool._arguments.callables import check_callable
 from jaxpool._stored import Stored
 from jaxpool._tools.ports.advice import advice_for, describe
-from jaxpool._tools.ports.differences import Result, first_differing
+from jaxpool._tools.ports.differences import Compared, first_differing
 from jaxpool._tools.ports.experiments import Experiment
 from jaxpool._tools.ports.inputs import data_positions, float_positions, parse_inputs
 from jaxpool._tools.ports.matching import FirstDifference
@@ -140,7 +140,7 @@ def compare_with_torch(
     return _agreement(outputs, experiment.gradients)
 
 
-def _why_outputs_differ(experiment: Experiment, output: Result) -> Comparison:
+def _why_outputs_differ(experiment: Experiment, output: Compared) -> Comparison:
     problem = output.describe()
     if experiment.other_layout_agrees():
         return _layout(not experiment.channels_last, problem)
@@ -153,7 +153,7 @@ def _why_outputs_differ(experiment: Experiment, output: Result) -> Comparison:
     return Comparison(cause, f"{problem} {_MENDS[cause]}")
 
 
-def _why_gradients_differ(experiment: Experiment, gradient: Result) -> Comparison:
+def _why_gradients_differ(experiment: Experiment, gradient: Compared) -> Comparison:
     if nodes := experiment.drift_behind(gradient):
         problem = f"The values part there by less than the tolerance. {gradient.describe()}"
         return _located("gradients", *nodes, problem)
@@ -173,12 +173,12 @@ def _why_gradients_differ(experiment: Experiment, gradient: Result) -> Compariso
     return Comparison("gradients", f"{problem} {_gradient_mend(remaining, is_mask)}")
 
 
-def _is_slight(gradient: Result) -> bool:
+def _is_slight(gradient: Compared) -> bool:
     ours, theirs = (a.astype(float) for a in (gradient.ours, gradient.theirs))
     return bool(np.allclose(ours, theirs, _SLIGHT, _SLIGHT * np.median(np.abs(theirs))))
 
 
-def _gradient_mend(gradient: Result, is_mask: bool) -> str:
+def _gradient_mend(gradient: Compared, is_mask: bool) -> str:
     if is_mask:
         return "The values agree. If that input is a mask, pass it as booleans or integers."
     if _is_slight(gradient):
@@ -194,7 +194,7 @@ def _gradient_mend(gradient: Result, is_mask: bool) -> str:
     )
 
 
-def _nothing_to_compare(found: list[Result]) -> Comparison | None:
+def _nothing_to_compare(found: list[Compared]) -> Comparison | None:
     """Two arrays of NaN are equal element by element, whatever made them."""
     for result in found:
         if result.theirs.size and not np.isfinite(result.theirs).any():
@@ -206,7 +206,7 @@ def _nothing_to_compare(found: list[Result]) -> Comparison | None:
     return None
 
 
-def _agreement(outputs: list[Result], gradients: list[Result], proviso: str = "") -> Comparison:
+def _agreement(outputs: list[Compared], gradients: list[Compared], proviso: str = "") -> Comparison:
     """The verdict where no element differs. It says what was not compared."""
     if (refusal := _nothing_to_compare(gradients)) is not None:
         return refusal

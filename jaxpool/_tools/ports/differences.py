@@ -15,7 +15,7 @@ _NOISY_RUNS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Result:
+class Compared:
     """An output or a gradient, as each side gives it."""
 
     name: str
@@ -68,7 +68,7 @@ def results(
     theirs: Sequence[np.ndarray],
     tolerances: Tolerances,
     with_noise: Callable[[int], Sequence[np.ndarray]],
-) -> list[Result]:
+) -> list[Compared]:
     """`with_noise(seed)` computes `theirs` again with noise. It is called only in doubt."""
 
     @functools.cache
@@ -90,12 +90,12 @@ def results(
         return 2 * largest
 
     return [
-        Result(name, a, b, tolerances, functools.partial(rounding, position))
+        Compared(name, a, b, tolerances, functools.partial(rounding, position))
         for position, (name, a, b) in enumerate(zip(names, ours, theirs, strict=True))
     ]
 
 
-def first_differing(found: Sequence[Result]) -> Result | None:
+def first_differing(found: Sequence[Compared]) -> Compared | None:
     """A difference in shape comes first, since it explains any other."""
     by_shape = sorted(found, key=lambda result: result.has_one_shape)
     return next((result for result in by_shape if result.differs), None)

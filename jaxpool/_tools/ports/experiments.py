@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxpool._tools.ports.differences import Result, first_differing, results
+from jaxpool._tools.ports.differences import Compared, first_differing, results
 from jaxpool._tools.ports.inputs import (
     Inputs,
     data_positions,
@@ -19,7 +19,7 @@ from jaxpool._tools.ports.inputs import (
 )
 from jaxpool._tools.ports.jax_side import JaxSide, TracedSide
 from jaxpool._tools.ports.matching import Matching
-from jaxpool._tools.ports.outputs import Path, output_name
+from jaxpool._tools.ports.outputs import Keys, output_name
 from jaxpool._tools.ports.pairing import Pairs, pair_nodes, torchs_values
 from jaxpool._tools.ports.recording import Node
 from jaxpool._tools.ports.tolerances import Tolerances
@@ -43,7 +43,7 @@ class Experiment:
     inputs: Inputs
 
     @functools.cached_property
-    def torchs_outputs(self) -> dict[Path, np.ndarray]:
+    def torchs_outputs(self) -> dict[Keys, np.ndarray]:
         return self.torch.outputs(self.inputs)
 
     @property
@@ -51,7 +51,7 @@ class Experiment:
         return JaxSide(self.jax_fn, self.channels_last, list(self.torchs_outputs))
 
     @functools.cached_property
-    def outputs(self) -> list[Result]:
+    def outputs(self) -> list[Compared]:
         return results(
             list(map(output_name, self.torchs_outputs)),
             self._jax.outputs(self.inputs),
@@ -61,10 +61,10 @@ class Experiment:
         )
 
     @functools.cached_property
-    def gradients(self) -> list[Result]:
+    def gradients(self) -> list[Compared]:
         return self._gradients(self._jax)
 
-    def gradients_at_torchs_values(self) -> list[Result]:
+    def gradients_at_torchs_values(self) -> list[Compared]:
         """The gradients, once each JAX node that matches one of torch's has torch's exact value.
 
         Rounding then cannot decide a tie or a kink differently on the two sides.
@@ -73,7 +73,7 @@ class Experiment:
             return self.gradients
         return self._gradients(self._traced.with_values(torchs_values(self._pairs)))
 
-    def _gradients(self, side: JaxSide) -> list[Result]:
+    def _gradients(self, side: JaxSide) -> list[Compared]:
         positions, rng = float_positions(self.inputs), np.random.default_rng(0)
         if not positions:
             return []
@@ -100,7 +100,7 @@ class Experiment:
         ours = self._traced.nodes if self._traced else []
         return pair_nodes(self._torchs_nodes[0], ours, self.tolerances)
 
-    def origin_of(self, output: Result) -> tuple[Node, Node] | None:
+    def origin_of(self, output: Compared) -> tuple[Node, Node] | None:
         """The torch node and the JAX node at which the outputs start to differ."""
         if self._traced is None:
             return None
@@ -109,7 +109,7 @@ class Experiment:
         matching = Matching(self._pairs, self._traced.nodes, output.error / _OUTPUT_GAIN)
         return matching.first_difference(wrong)
 
-    def drift_behind(self, gradient: Result) -> tuple[Node, Node] | None:
+    def drift_behind(self, gradient: Compared) -> tuple[Node, Node] | None:
         """Where values part within the tolerance, by enough to explain the gradient's error."""
         if self._traced is None:
             return None
@@ -127,14 +127,14 @@ class Experiment:
             return is_finite and first_differing(other.outputs) is None
         return False
 
-    def middles_agree(self, output: Result) -> bool:
+    def middles_agree(self, output: Compared) -> bool:
         """Whether a middle place agrees in every example and channel, also for shuffled inputs."""
         shape, position = output.theirs.shape, self.outputs.index(output)
         if math.prod(shape[2:]) <= 1 or not data_positions(self.inputs):
             return False
         middle = np.ix_(*([(n - 1) // 2, n // 2] for n in shape[2:]))
 
-        def agreeing(result: Result) -> np.ndarray:
+        def agreeing(result: Compared) -> np.ndarray:
             return np.asarray((result.excess <= 0).all((0, 1)))[middle]
 
         agreed, rng = agreeing(output), np.random.default_rng(0)

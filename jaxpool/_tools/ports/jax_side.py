@@ -10,8 +10,8 @@ import numpy as np
 from jaxpool._sites.calls import Call, Traced, trace
 from jaxpool._sites.zeros import has_gradient
 from jaxpool._tools.ports.inputs import Inputs, float_positions
-from jaxpool._tools.ports.outputs import Path, flatten, in_torchs_order
-from jaxpool._tools.ports.recording import Node, jax_nodes, run_unrolled
+from jaxpool._tools.ports.outputs import Keys, flatten, in_torchs_order
+from jaxpool._tools.ports.recording import Node, Watching, jax_nodes
 
 
 @jax.custom_jvp
@@ -27,7 +27,7 @@ class JaxSide(NamedTuple):
     fn: Callable[..., Any]
     channels_last: bool
     # Those of torch's outputs, in whose order this side gives its own.
-    paths: Sequence[Path]
+    paths: Sequence[Keys]
 
     def _moved(self, a: Any, source: int, target: int) -> Any:
         a = jnp.asarray(a)
@@ -72,10 +72,10 @@ class TracedSide(NamedTuple):
     def with_values(self, values: dict[int, np.ndarray]) -> JaxSide:
         """The same function, where each result numbered in `values` is replaced."""
 
-        def replace(number: int, chain: Any, operands: Any, y: Any) -> Any:
+        def replace(number: int, step: Any, operands: Any, y: Any) -> Any:
             return _replaced(y, values[number].astype(y.dtype)) if number in values else y
 
         def fn(*inputs: Any) -> Any:
-            return self.traced.unflatten(run_unrolled(self.traced.program, inputs, replace))
+            return self.traced.unflatten(Watching(replace).run(self.traced.program, inputs))
 
         return self.side._replace(fn=fn)

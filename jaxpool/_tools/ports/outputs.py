@@ -16,18 +16,18 @@ class Key:
     is_of_mapping: bool = dataclasses.field(default=False, compare=False)
 
 
-Path = tuple[Key, ...]
+Keys = tuple[Key, ...]
 
 
 class UnpairedOutputsError(Exception):
     """The two functions return different keys, or different numbers of arrays."""
 
 
-def output_name(path: Path) -> str:
+def output_name(path: Keys) -> str:
     return "output" + "".join(f"[{key.name!r}]" for key in path)
 
 
-def flatten(result: Any) -> dict[Path, Any]:
+def flatten(result: Any) -> dict[Keys, Any]:
     """Everything in `result` other than containers and `None`."""
     if result is None:
         return {}
@@ -53,7 +53,7 @@ def _children(value: Any) -> list[tuple[Key, Any]] | None:
     return None
 
 
-def in_torchs_order(ours: dict[Path, Any], theirs: Sequence[Path]) -> list[Any]:
+def in_torchs_order(ours: dict[Keys, Any], theirs: Sequence[Keys]) -> list[Any]:
     """JAX's output for each of torch's: by name if all names agree, else by key and position."""
     if ours.keys() == set(theirs):
         return [ours[path] for path in theirs]
@@ -65,12 +65,12 @@ def in_torchs_order(ours: dict[Path, Any], theirs: Sequence[Path]) -> list[Any]:
             f"JAX returns {got}, and torch {wanted}. Return the same from both: mappings pair by "
             "key, and tuples by position."
         )
-    groups: dict[Path, list[Any]] = {}
+    groups: dict[Keys, list[Any]] = {}
     for path, leaf in ours.items():
         groups.setdefault(_keys(path), []).append(leaf)
-    pending: dict[Path, Iterator[Any]] = {keys: iter(group) for keys, group in groups.items()}
+    pending: dict[Keys, Iterator[Any]] = {keys: iter(group) for keys, group in groups.items()}
     return [next(pending[_keys(path)]) for path in theirs]
 
 
-def _keys(path: Path) -> Path:
+def _keys(path: Keys) -> Keys:
     return tuple(key for key in path if key.is_of_mapping)

@@ -2,23 +2,19 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import source_info_util
 
 from jaxpool._arguments import dtypes
 from jaxpool._hosts import jaxprs, tracebacks
-from jaxpool._hosts.control_flow import REBUILDERS
-from jaxpool._hosts.jaxprs import Equation, Program
+from jaxpool._hosts.interpreter import Interpreter, Step, can_unroll
+from jaxpool._hosts.jaxprs import Program
 from jaxpool._sites.replay import as_it_was
-from jaxpool._sites.zeros import has_gradient
 from jaxpool._tools.ports.inputs import Inputs, data_positions, from_tensor
 from jaxpool._tools.ports.torch_state import intercepting, tensors_in
 
@@ -42,7 +38,7 @@ class Node:
     functions: tuple[str, ...] = ()
 
 
-class _Graph:
+class _Recording:
     """The nodes recorded so far, and the latest node of each array."""
 
     def __init__(self) -> None:
@@ -76,7 +72,7 @@ class TorchRecorder:
     """Records one call of a torch function into `graph`."""
 
     def __init__(self, torch: Any, inputs: Inputs) -> None:
-        self.graph = _Graph()
+        self.graph = _Recording()
         self._torch, self._inputs = torch, inputs
         self._running: list[Any] = []
         self._names: dict[int, str] = {}
@@ -121,97 +117,49 @@ class TorchRecorder:
         return result
 
 
-# An equation, and then those that enclose it.
-Chain = tuple[Equation, ...]
-# `watch(number, chain, operands, result)` returns the result to go on with. `number` counts the
+# `watch(number, step, operands, result)` returns the result to go on with. `number` counts the
 # results.
-Watch = Callable[[int, Chain, list[Any], Any], Any]
+Watch = Callable[[int, Step, list[Any], Any], Any]
 
 
-def run_unrolled(program: Program, inputs: Sequence[Any], watch: Watch) -> list[Any]:
-    """Run `program` an operation at a time, with its loops unrolled. It can be differentiated."""
-    numbers = itertools.count()
+class Watching(Interpreter):
+    """Shows every result to `watch`, with scans and branches unrolled. It can be differentiated."""
 
-    def run(around: Chain, body: Program, operands: Any, extras: Any) -> Any:
-        return jaxprs.run(body, operands, functools.partial(apply, around)), extras
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._numbers = watch, itertools.count()
 
-    def scan(chain: Chain, operands: list[Any], length: int) -> list[Any]:
-        """Unrolled here, since under `disable_jit` JAX compiles a new slice for every step."""
-        eqn, body = chain[0], jaxprs.bodies(chain[0])[0]
-        # The operands are constants, the carry, and then the arrays that are taken row by row.
-        whole = _count_of_equal_rank(eqn.invars, jaxprs.jaxpr_of(body).invars)
-        carried = _count_of_equal_rank(eqn.outvars, jaxprs.jaxpr_of(body).outvars)
-        fixed, carry = operands[: whole - carried], operands[whole - carried : whole]
-        rows = [[watch(next(numbers), chain, [a], r) for r in _rows(a)] for a in operands[whole:]]
-        made: list[Any] = [None] * length
-        for step in reversed(range(length)) if jaxprs.runs_backwards(eqn) else range(length):
-            results = run(chain, body, [*fixed, *carry, *(each[step] for each in rows)], {})[0]
-            carry, made[step] = results[:carried], results[carried:]
-        columns = map(list, zip(*made, strict=True))
-        return [*carry, *(watch(next(numbers), chain, ys, jnp.stack(ys)) for ys in columns)]
+    def at(self, step: Step, operands: list[Any]) -> list[Any]:
+        eqn = step.eqn
+        is_one_node = jaxprs.is_one_operation(eqn) or jaxprs.has_custom_rule(eqn)
+        # Other values could change how often a `while` runs, and so the numbers of later results.
+        if can_unroll(eqn) and not is_one_node and eqn.primitive.name != "while":
+            return self.unroll(step, operands)
+        return [self.moved(step, operands, y) for y in as_it_was(eqn, operands)]
 
-    def apply(around: Chain, _: int, eqn: Equation, operands: list[Any]) -> Any:
-        chain = (eqn, *around)
-        is_one_node = jaxprs.is_one_operation(eqn)
-        if not is_one_node and not jaxprs.has_custom_rule(eqn) and jaxprs.only_calls(eqn):
-            return run(chain, jaxprs.bodies(eqn)[0], operands, {})[0]
-        if length := jaxprs.scan_length(eqn):
-            return scan(chain, operands, length)
-        if jaxprs.name_of(eqn) == "cond" and not jaxprs.depends_on_platform(eqn):
-            bodies: Any = [functools.partial(run, chain, body) for body in jaxprs.bodies(eqn)]
-            with jax.disable_jit():
-                results = REBUILDERS["cond"](eqn, bodies, operands, {})[0]
-        else:
-            with jax.disable_jit(False):
-                results = as_it_was(eqn, operands)
-        return [watch(next(numbers), chain, operands, y) for y in results]
-
-    return run((), program, inputs, {})[0]
-
-
-def _count_of_equal_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    """How many of a scan's variables its body sees whole, and not as one row."""
-    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-
-def _rows(array: Any) -> list[Any]:
-    if has_gradient(array):
-        return _split_on_host(array)
-    return [lax.dynamic_index_in_dim(array, i, keepdims=False) for i in range(len(array))]
-
-
-# Compiling a split takes tens of milliseconds for each row. Indexing compiles once, but the
-# gradient of each index has the size of the whole array.
-@jax.custom_vjp
-def _split_on_host(array: Any) -> list[Any]:
-    return list(map(jnp.asarray, np.asarray(array)))
-
-
-_split_on_host.defvjp(
-    lambda array: (_split_on_host.fun(array), None), lambda _, rows: (jnp.asarray(np.stack(rows)),)
-)
+    def moved(self, step: Step, sources: list[Any], array: Any) -> Any:
+        return self._watch(next(self._numbers), step, sources, array)
 
 
 def jax_nodes(program: Program, inputs: Sequence[Any]) -> list[Node]:
-    graph, caller = _Graph(), source_info_util.current().traceback
+    graph, caller = _Recording(), source_info_util.current().traceback
     graph.add_inputs(inputs, list(map(np.asarray, inputs)))
 
-    def record(number: int, chain: Chain, operands: list[Any], y: Any) -> Any:
+    def record(number: int, step: Step, operands: list[Any], y: Any) -> Any:
         parents = graph.nodes_of(operands)
         if parents and not graph.node_of(y) and _holds_numbers(y):
-            calls = [eqn.source_info.traceback for eqn in chain]
+            calls = [eqn.source_info.traceback for eqn in step.chain]
             graph.add(
                 y,
                 np.asarray(y),
                 parents,
-                operation=jaxprs.jit_name(chain[0]) or chain[0].primitive.name,
+                operation=jaxprs.jit_name(step.eqn) or step.eqn.primitive.name,
                 place=tracebacks.line_among(calls, caller),
                 number=number,
                 functions=tuple(tracebacks.functions_in_trace(calls[0])),
             )
         return y
 
-    run_unrolled(program, inputs, record)
+    Watching(record).run(program, inputs)
     return graph.nodes
 
 

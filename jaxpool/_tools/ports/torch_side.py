@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpool._tools.ports.inputs import Inputs, float_positions, from_tensor, is_tensor
-from jaxpool._tools.ports.outputs import Path, flatten, output_name
+from jaxpool._tools.ports.outputs import Keys, flatten, output_name
 from jaxpool._tools.ports.recording import Node, TorchRecorder
 from jaxpool._tools.ports.torch_state import Undo, intercepting, tensors_in
 
@@ -87,7 +87,7 @@ class TorchSide:
     @contextlib.contextmanager
     def _called(
         self, inputs: Inputs, seed: int | None = None, recorder: TorchRecorder | None = None
-    ) -> Iterator[tuple[list[Any], dict[Path, Any]]]:
+    ) -> Iterator[tuple[list[Any], dict[Keys, Any]]]:
         """Gives the float inputs and the outputs. The state is restored when the block ends."""
         torch = self._torch
         with (
@@ -113,7 +113,7 @@ class TorchSide:
     def _as_real(self, y: Any) -> Any:
         return self._torch.stack([y.real, y.imag]) if y.is_complex() else y
 
-    def outputs(self, inputs: Inputs, seed: int | None = None) -> dict[Path, np.ndarray]:
+    def outputs(self, inputs: Inputs, seed: int | None = None) -> dict[Keys, np.ndarray]:
         """The outputs. With a `seed`, every operation adds noise that stands for its rounding."""
         with self._called(inputs, seed) as (_, outputs):
             return {path: from_tensor(y) for path, y in outputs.items()}
@@ -141,7 +141,7 @@ class TorchSide:
             return recorder.graph.nodes, list(map(recorder.graph.node_of, outputs.values()))
 
 
-def _checked(outputs: dict[Path, Any]) -> dict[Path, Any]:
+def _checked(outputs: dict[Keys, Any]) -> dict[Keys, Any]:
     for path, y in outputs.items():
         if not is_tensor(y):
             raise TypeError(

@@ -7,7 +7,6 @@ with every birth after a certain one mended. The first birth that spoils the res
 
 import bisect
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +17,8 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
-from jaxpool._hosts import jaxprs, names, tracebacks
-from jaxpool._hosts.control_flow import REBUILDERS
+from jaxpool._hosts import interpreter, jaxprs, names, tracebacks
+from jaxpool._hosts.interpreter import Interpreter, Step, can_unroll
 from jaxpool._hosts.jaxprs import Equation, Program
 from jaxpool._pools.marks import marking
 from jaxpool._sites.zeros import has_gradient
@@ -56,7 +55,9 @@ def find_origin(
 
     def loss(moving: list[Array]) -> Array:
         given = dict(zip(differentiated, moving, strict=True))
-        return loss_among(jaxprs.run(program, [given.get(*pair) for pair in enumerate(inputs)]))
+        return loss_among(
+            interpreter.run(program, [given.get(*pair) for pair in enumerate(inputs)])
+        )
 
     moving = [inputs[i] for i in differentiated]
     for fn in (loss, jax.grad(loss)):
@@ -69,13 +70,13 @@ def find_origin(
 
 
 def _first_birth_that_spoils(program: Program, inputs: Sequence[Array]) -> _Birth | None:
-    everything = _Run(program, inputs, np.inf)
+    everything = _Trial(program, inputs, np.inf)
     if not everything.is_spoiled:
         return None
     births = everything.births
     # With every birth left as it is the result is spoiled, so the last needs no trial.
     first = bisect.bisect_left(
-        range(len(births) - 1), True, key=lambda last: _Run(program, inputs, last).is_spoiled
+        range(len(births) - 1), True, key=lambda last: _Trial(program, inputs, last).is_spoiled
     )
     return births[first] if births else None
 
@@ -92,14 +93,14 @@ def _mended(value: Any, bad: Any) -> Any:
     return value if bad is None else jnp.where(bad, _HARMLESS, value)
 
 
-class _Run:
+class _Trial(Interpreter):
     """Runs a program with its loops unrolled, and mends each birth whose number is over `last`."""
 
     def __init__(self, program: Program, inputs: Sequence[Array], last: float) -> None:
         self.births: list[_Birth] = []
         self._last = last
         operands = [self._born(x, _bad(x), _Birth(array=x)) for x in inputs]
-        results, _ = self._body((), program, operands, {})
+        results = self.run(program, operands)
         self.is_spoiled = any(_bad(result) is not None for result in results)
 
     def _born(self, value: Any, bad: Any, birth: _Birth) -> Any:
@@ -108,31 +109,25 @@ class _Run:
         self.births.append(birth)
         return _mended(value, bad) if len(self.births) - 1 > self._last else value
 
-    def _body(self, around: tuple[Equation, ...], body: Program, operands: Any, extras: Any) -> Any:
-        part = jaxprs.as_part(body)
+    def run(
+        self, program: Program, operands: Sequence[Any], around: tuple[Equation, ...] = ()
+    ) -> list[Any]:
+        part = jaxprs.as_part(program)
         consts = [self._born(c, _bad(c), _Birth(array=c)) for c in part.consts]
-        apply = functools.partial(self._apply, around)
-        return jaxprs.run(part._replace(consts=consts), operands, apply), extras
+        return super().run(part._replace(consts=consts), operands, around)
 
-    def _apply(self, around: tuple[Equation, ...], _: int, eqn: Equation, operands: Any) -> Any:
-        name, birth = jaxprs.name_of(eqn), _Birth((eqn, *around))
-        is_literal = [isinstance(var, Literal) for var in eqn.invars]
-        is_call = jaxprs.only_calls(eqn) and not jaxprs.is_one_operation(eqn)
-        is_loop = name in ("scan", "cond", "while") and not jaxprs.depends_on_platform(eqn)
-        if not (is_call or is_loop):
-            with jax.disable_jit(False):
-                return self._operation(birth, operands, is_literal)
+    def at(self, step: Step, operands: list[Any]) -> list[Any]:
+        birth = _Birth(step.chain)
+        is_literal = [isinstance(var, Literal) for var in step.eqn.invars]
+        if jaxprs.is_one_operation(step.eqn) or not can_unroll(step.eqn):
+            return self._operation(birth, operands, is_literal)
         pairs = zip(operands, is_literal, strict=True)
         operands = [self._born(x, _bad(x), birth) if literal else x for x, literal in pairs]
-        bodies = [functools.partial(self._body, birth.chain, body) for body in jaxprs.bodies(eqn)]
-        if is_call:
-            return bodies[0](operands, {})[0]
-        with jax.disable_jit():
-            return REBUILDERS[name](eqn, bodies, operands, {})[0]
+        return self.unroll(step, operands)
 
     def _operation(self, birth: _Birth, operands: list[Any], is_literal: list[bool]) -> list[Any]:
         eqn = birth.chain[0]
-        results = jaxprs.bind(eqn, operands)
+        results = interpreter.bind(eqn, operands)
         born = list(map(_bad, results))
         # An operation with an effect may not run twice, and only passes on what it is given.
         if eqn.effects or all(bad is None for bad in born):
@@ -141,7 +136,7 @@ class _Run:
         inherited = [None if literal else _bad(x) for x, literal in pairs]
         if any(bad is not None for bad in inherited):
             # What is still bad when the operands are mended was born here.
-            again = jaxprs.bind(eqn, list(map(_mended, operands, inherited)))
+            again = interpreter.bind(eqn, list(map(_mended, operands, inherited)))
             born = list(map(_in_both, born, map(_bad, again)))
         return [self._born(y, bad, birth) for y, bad in zip(results, born, strict=True)]
 

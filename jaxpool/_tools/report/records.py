@@ -60,7 +60,7 @@ def record(
         return loss_among(outputs), (outputs, records)
 
     types = {found.site.index: _record_type(found) for found in chosen}
-    zeros = zeros_of(types, zero_like_batch(block.program.consts, inputs))
+    zeros = zeros_of(types, zero_like_batch(jaxprs.as_part(block.program).consts, inputs))
     moving = [inputs[i] for i in differentiated]
     value, pullback, (outputs, records) = jax.vjp(loss, zeros, moving, has_aux=True)
     grads, input_grads = pullback(jnp.ones_like(value))
@@ -83,7 +83,9 @@ def record(
 
 def _has_a_dtype_of_short_range(block: Block) -> bool:
     """Such as float16, whose smallest number is 6e-8. bfloat16 has the range of float32."""
-    types = (var.aval for eqn in jaxprs.equations(block.program) for var in eqn.outvars)
+    types = (
+        jaxprs.array_type(var) for eqn in jaxprs.equations(block.program) for var in eqn.outvars
+    )
     floats = {aval.dtype for aval in types if has_gradient(aval)}
     return any(jnp.finfo(dtype).minexp > jnp.finfo(np.float32).minexp for dtype in floats)
 
@@ -104,7 +106,7 @@ def _loops(block: Block, around: tuple[Any, ...] = ()) -> dict[int, tuple[Any, .
     """The scans around each site, outermost first."""
     loops = {found.site.index: around for found in block.sites.values()}
     for place, bodies in block.bodies.items():
-        eqn = jaxprs.jaxpr_of(block.program).eqns[place]
+        eqn = jaxprs.as_part(block.program).eqns[place]
         for body in bodies:
             is_scan = jaxprs.scan_length(eqn) is not None
             own = [(body.everything[0].site.index, jaxprs.runs_backwards(eqn))] if is_scan else []

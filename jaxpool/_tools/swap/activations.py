@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 from jaxpool._arguments import dtypes
-from jaxpool._hosts import jaxprs, traces
-from jaxpool._hosts.jaxprs import Equation
+from jaxpool._hosts import interpreter, jaxprs, traces
+from jaxpool._hosts.jaxprs import PrimitiveCall
 from jaxpool._rules.activations import keeping_bits
-from jaxpool._sites.in_place import Run
+from jaxpool._sites.edits import OnArrays
 from jaxpool._sites.search import Found
-from jaxpool._tools.swap import origins
-from jaxpool._tools.swap.origins import Origin
+from jaxpool._tools.swap import costs
+from jaxpool._tools.swap.costs import Cost
 
 # These never fall, and pass no gradient at any value that they give for two inputs. So they commute
 # with a maximum, ties included. `leaky_relu` can round two inputs to one, and `hard_tanh` has a
@@ -27,7 +27,7 @@ _DEFAULT_SLOPE = inspect.signature(jax.nn.leaky_relu).parameters["negative_slope
 
 @dataclasses.dataclass
 class _Note:
-    origin: Origin
+    cost: Cost
     # If the array is the output of an activation that can move: its kind, and a way to its input.
     source: tuple[str, Callable[[], Any]] | None = None
 
@@ -39,14 +39,14 @@ class Lightener:
         # By the identity of a tracer, for as long as it lives.
         self._notes: dict[int, tuple[Any, _Note]] = {}
 
-    def activate(self, found: Found, operands: list[Any], run: Run) -> list[Any]:
+    def activate(self, found: Found, operands: list[Any], run: OnArrays) -> list[Any]:
         """The results of an activation's site."""
         kind, x, slopes = found.site.kind, operands[found.operand], _slopes_at(found, operands)
-        if slopes is None or self._note_on(x).origin in (Origin.CONSTANT, Origin.KEPT):
+        if slopes is None or self._note_on(x).cost in (Cost.CONSTANT, Cost.KEPT):
             return run(operands)
         y = keeping_bits(kind, x, *slopes)
         source = (kind, lambda: x) if kind in _MOVABLE else None
-        self._remember(y, _Note(Origin.COSTLY, source))
+        self._remember(y, _Note(Cost.COSTLY, source))
         return [y]
 
     def max_pool(self, pool: Callable[[Any], Any], x: Any) -> Any:
@@ -56,7 +56,7 @@ class Lightener:
         kind, its_input = source
         return keeping_bits(kind, pool(its_input()))
 
-    def notice(self, eqn: Equation, operands: list[Any], results: list[Any]) -> None:
+    def notice(self, eqn: PrimitiveCall, operands: list[Any], results: list[Any]) -> None:
         """Take notes on the results of an operation that has run."""
         if traces.donates(eqn):
             # An input that is remembered may now be used up.
@@ -70,23 +70,23 @@ class Lightener:
             self._remember(new[0], notes[0])
             return
         types = (list(map(jax.typeof, arrays)) for arrays in (operands, results))
-        after = origins.after(eqn, [note.origin for note in notes], *types)
-        for note, origin in zip(notes, after.operands, strict=False):
-            note.origin = origin
+        after = costs.after(eqn, [note.cost for note in notes], *types)
+        for note, cost in zip(notes, after.operands, strict=False):
+            note.cost = cost
         source = None
         # Libraries transpose and reshape between an activation and a pool.
         if len(operands) == len(results) == 1 and notes[0].source and jaxprs.only_rearranges(eqn):
             kind, its_input = notes[0].source
-            source = kind, lambda: jaxprs.bind(eqn, [its_input()])[0]
-        for y, origin in zip(results, after.results, strict=False):
+            source = kind, lambda: interpreter.bind(eqn, [its_input()])[0]
+        for y, cost in zip(results, after.results, strict=False):
             if id(y) not in self._notes:
-                self._remember(y, _Note(origin, source))
+                self._remember(y, _Note(cost, source))
 
     def _note_on(self, value: Any) -> _Note:
         if id(value) in self._notes:
             return self._notes[id(value)][1]
         is_float = _is_tracer(value) and dtypes.is_float(value.dtype)
-        return self._remember(value, _Note(Origin.UNKNOWN if is_float else Origin.CONSTANT))
+        return self._remember(value, _Note(Cost.UNKNOWN if is_float else Cost.CONSTANT))
 
     def _remember(self, value: Any, note: _Note) -> _Note:
         if _is_tracer(value):
@@ -112,7 +112,7 @@ def _slopes_at(found: Found, operands: list[Any]) -> list[np.ndarray] | None:
     if x.weak_type or (y.shape, y.dtype) != (x.shape, x.dtype):
         return None
     # A `vmap` inside the model may have made it move the batch axis, as it does `hard_tanh`.
-    if found.eqn and jaxprs.transposes(found.eqn):
+    if found.traced_as and jaxprs.transposes(found.eqn):
         return None
     if found.site.kind != "leaky_relu":
         return []

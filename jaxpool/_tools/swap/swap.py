@@ -10,20 +10,19 @@ from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.callables import check_callable
 from jaxpool._arguments.checks import Ties
 from jaxpool._arguments.mode import replaceable
-from jaxpool._hosts import jaxprs
-from jaxpool._hosts.jaxprs import Equation
+from jaxpool._hosts.jaxprs import PrimitiveCall
 from jaxpool._pools.average import avg_pool
 from jaxpool._pools.extrema import max_pool, min_pool
 from jaxpool._pools.marks import marked, marking
 from jaxpool._rules.activations import KINDS
 from jaxpool._sites.choosing import SelectSite, check_reach, nothing_chosen, obstacle
-from jaxpool._sites.in_place import Edit, Run, run_edited
+from jaxpool._sites.edits import Edit, OnArrays
+from jaxpool._sites.in_place import run_edited
 from jaxpool._sites.kinds import ACTIVATIONS, parse_kinds
 from jaxpool._sites.search import Found
 from jaxpool._sites.wrapping import wrapped
 from jaxpool._stored import Stored
 from jaxpool._tools.swap.activations import Lightener
-from jaxpool._windows.window import Window
 
 
 def swap_pools(
@@ -67,18 +66,6 @@ def swap_pools(
     allow_empty = checks.flag("allow_empty", allow_empty)
     rule, activations = checks.tie_rule(ties), checks.flag("activations", activations)
     return wrapped(fn, Swapper(rule, select, allow_empty, parse_kinds(None), activations))
-
-
-def foreign_window(found: Found) -> dict[str, Any] | None:
-    """The window arguments of another library's pool, if jaxpool's pools take them."""
-    reduction = jaxprs.window_reduction(found.eqn)
-    if reduction is None or reduction.arguments is None:
-        return None
-    try:
-        Window.parse(found.site.input_shape, **reduction.arguments)
-    except (TypeError, ValueError):
-        return None
-    return reduction.arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,13 +120,13 @@ class _Swap(Edit):
         if not (self._select is None or self._select(found.site)):
             return False
         self.has_selected = True
-        if (window := foreign_window(found)) is None:
+        if (window := found.foreign_window()) is None:
             return may_lighten and found.site.is_jaxpool and _lets_a_relu_move(found)
         check_reach("select", found)
         self._windows[found.site.index] = window
         return True
 
-    def apply(self, found: Found, operands: list[Any], run: Run) -> list[Any]:
+    def apply(self, found: Found, operands: list[Any], run: OnArrays) -> list[Any]:
         if found.site.kind in KINDS:
             return self.lightener.activate(found, operands, run)
 
@@ -149,7 +136,7 @@ class _Swap(Edit):
         x = operands[found.operand]
         return [self.lightener.max_pool(pool, x) if _lets_a_relu_move(found) else pool(x)]
 
-    def notice(self, eqn: Equation, operands: list[Any], results: list[Any]) -> None:
+    def notice(self, eqn: PrimitiveCall, operands: list[Any], results: list[Any]) -> None:
         if self._activations:
             self.lightener.notice(eqn, operands, results)
 
