@@ -27,22 +27,50 @@ _HOMES = {
     "nnx_twin_class": "_hosts.nnx",
     "Origin": "_tools.report.origin",
     "Rewriter": "_tools.rewrite",
-    "Row": "_tools.report.summary",
+    "Row": "_tools.report.rows",
     "SavedArray": "_tools.saved",
     "SavedReport": "_tools.saved",
     "SummaryRow": "_tools.report.summary",
     "Swapper": "_tools.swap.swap",
+    "Visit": "_tools.report.visits",
     "wrapped": "_sites.wrapping",
 }
 
 
-# The fields that a class has gained since it was first pickled, with the value for older pickles.
+def _slopes_in_gradients(row: dict[str, Any]) -> Any:
+    """An activation's slopes show wherever a gradient arrives. Elsewhere it is given one."""
+    arriving, leaving = row["grad_output"], row["grad_input"]
+    is_elementwise = getattr(arriving, "shape", None) == leaving.shape
+    return ~(1000 * abs(leaving) < abs(arriving)) if is_elementwise else None
+
+
+# The fields that a class has gained since it was first pickled. Each has its value for an older
+# pickle, or a function that gives that from the other fields.
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
-    "Finding": {"source": None, "operation": None},
-    "GradientReport": {"unreached": (), "skipped": (), "_checks": None},
-    "Row": {"loops": ()},
+    "Finding": {"source": None, "operation": None, "path": None},
+    "GradientReport": {
+        "unreached": (),
+        "skipped": (),
+        "_checks": None,
+        "_grads": None,
+        "_refusal": "This report was pickled before 0.6, and holds no grads. Make it again.",
+    },
+    "GradientSummary": {"_evidence": None},
+    "Origin": {"path": None},
+    "Row": {
+        "loops": (),
+        "has_slope": _slopes_in_gradients,
+        "feature_axis": -1,
+        "follows_a_product": False,
+        "ends": (),
+    },
     "SavedArray": {"line": "", "is_offloaded": False},
-    "SummaryRow": {"dead_share": None, "non_finite_values": None},
+    "SummaryRow": {
+        "dead_share": None,
+        "non_finite_values": None,
+        "largest": None,
+        "feature_axis": -1,
+    },
 }
 
 
@@ -61,7 +89,12 @@ class Stored(type):
     def __init__(cls, name: str, *args: Any, **kwargs: Any) -> None:
         super().__init__(name, *args, **kwargs)
         if added := _ADDED_FIELDS.get(name):
-            cls.__setstate__ = lambda self, state: self.__dict__.update(added | state)
+            cls.__setstate__ = lambda self, state: self.__dict__.update(_completed(state, added))
+
+
+def _completed(state: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    missing = {name: value for name, value in added.items() if name not in state}
+    return state | {name: v(state) if callable(v) else v for name, v in missing.items()}
 
 
 def _pickled_class(cls: type) -> Any:

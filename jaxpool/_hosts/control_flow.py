@@ -128,9 +128,10 @@ def while_parts(
 
     def advance(carry: list[Any], flags: Any) -> list[Any]:
         results = bodies[1]([*operands[first:stop], *carry])
-        if not jnp.ndim(flags):
+        if flags is True:
             return results
-        # Under `vmap`, each example has its own condition, along the leading axes.
+        # Under `vmap`, each example has its own condition, along the leading axes. In a
+        # `shard_map`, each device may have its own.
         return [
             lax.select(lax.broadcast_in_dim(flags, old.shape, range(flags.ndim)), new, old)
             for new, old in zip(results, carry, strict=True)
@@ -162,6 +163,22 @@ def _shard_map(
         **{key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")},
     )
     return list(mapped(*operands)), {}
+
+
+FOLLOWED = frozenset({*jaxprs.CALLS, "checkpoint", "scan", "cond", "shard_map"})
+
+
+def followed(eqn: Equation, bodies: Sequence[Any], facts: list[Any], join: Any) -> list[Any]:
+    """What is known of the results, from `facts` on the operands. `join` merges alternatives.
+
+    Each of `bodies` maps such facts as well. That of a `scan` is followed for two steps.
+    """
+    if eqn.primitive.name == "cond":
+        return list(map(join, *(body(facts[1:]) for body in bodies)))
+    if eqn.primitive.name == "scan":
+        fixed, carried, stacked = scan_operands(eqn, facts)
+        facts = [*fixed, *map(join, carried, bodies[0](facts)), *stacked]
+    return bodies[0](facts)
 
 
 # `scan3`, `while` and `shard_map` carry no extras.

@@ -117,12 +117,18 @@ class Interpreter:
         if jaxprs.only_calls(step.eqn):
             return bodies[0](operands)
         if step.eqn.primitive.name == "cond":
-            return bodies[int(self.choice(operands[0]))](operands[1:])
+            # In a `shard_map`, devices may take different branches.
+            first, *others = np.unique(self.choice(operands[0]))
+            results = bodies[first](operands[1:])
+            for index in others:
+                where_taken = functools.partial(lax.select, operands[0] == index)
+                results = list(map(where_taken, bodies[index](operands[1:]), results))
+            return results
         if step.eqn.primitive.name == "scan":
             return self._unrolled_scan(step, bodies[0], operands)
         goes_on, advance, carry = control_flow.while_parts(step.eqn, bodies, operands)
-        while self.choice(flags := goes_on(carry)).any():
-            carry = advance(carry, flags)
+        while (chosen := self.choice(flags := goes_on(carry))).any():
+            carry = advance(carry, bool(chosen.all()) or flags)
         return carry
 
     def _unrolled_scan(self, step: Step, body: Any, operands: list[Any]) -> list[Any]:

@@ -23,6 +23,8 @@ CALLS = ("jit", "closed_call", "eval_jaxpr")
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _OTHER_NAMES = {"remat2": "checkpoint", "RematTraced": "checkpoint", "Scan3": "scan3"}
 _POOLS = {"max": "max_pool", "min": "min_pool", "sum": "sum_pool", "add": "sum_pool"}
+# While jax2onnx converts a model, the functions of `jax.numpy` are primitives of its own.
+_POOLS |= {f"jax.numpy.{name}": _POOLS[name[:3]] for name in ("maximum", "minimum", "add")}
 # The kinds of site that a `reduce_window` can be.
 WINDOW_KINDS = frozenset(_POOLS.values())
 _IDENTITIES = {"max_pool": -np.inf, "min_pool": np.inf, "sum_pool": 0}
@@ -220,14 +222,38 @@ def only_rearranges(eqn: PrimitiveCall) -> bool:
     return is_chain and all(map(only_rearranges, body.eqns))
 
 
-def transposes(eqn: PrimitiveCall) -> bool:
-    """Whether any operation inside `eqn` changes the order of axes."""
-    inner = (each for body in bodies(eqn) for each in equations(body))
-    return any(each.primitive.name == "transpose" for each in inner)
-
-
 def only_reads_refs(eqn: PrimitiveCall) -> bool:
     return eqn.primitive.name == "get"
+
+
+def holds(call: PrimitiveCall, *words: str) -> bool:
+    """Whether `call`, or an equation inside it, has one of `words` in its primitive's name."""
+    inner = (each for body in bodies(call) for each in equations(body))
+    return any(word in each.primitive.name for each in (call, *inner) for word in words)
+
+
+def writes_a_ref(call: PrimitiveCall) -> bool:
+    return holds(call, "swap", "addupdate")
+
+
+def uses_a_ref(eqn: Equation) -> bool:
+    return any(isinstance(var.aval, jax.ref.AbstractRef) for var in (*eqn.invars, *eqn.outvars))
+
+
+def is_safe_on_any_values(eqn: Equation) -> bool:
+    """Whether `eqn` calls no Python, and is sure to end. The loops in our pools are bounded."""
+    return not holds(eqn, "callback", "debug_print", *[] if marked_kind(eqn) else ["while"])
+
+
+def convolution_feature_axis(eqn: Equation) -> int:
+    return eqn.params["dimension_numbers"].out_spec[1]
+
+
+def free_axes_of_product(eqn: Equation) -> tuple[range, range]:
+    """The axes of the result that come from the left operand alone, and from the right alone."""
+    (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
+    stop = array_type(eqn.invars[0]).ndim - len(contracted)
+    return range(len(batch), stop), range(stop, array_type(eqn.outvars[0]).ndim)
 
 
 def is_class_based(eqn: PrimitiveCall) -> bool:

@@ -160,14 +160,18 @@ def _check_losses_count_once(twin: Any) -> None:
 
 
 @contextlib.contextmanager
-def unchanged(objects: Sequence[Any], callers_trace: Any) -> Iterator[None]:
-    """No Keras variable changes, and the layers among `objects` keep the losses that they had."""
+def unchanged(objects: Sequence[Any], callers_trace: Any, dropped: list[str]) -> Iterator[None]:
+    """No Keras variable changes, and the layers among `objects` keep the losses that they had.
+
+    `dropped` gets the name of each variable that would have changed.
+    """
     if not hasattr(sys.modules.get("keras"), "StatelessScope"):
         yield
         return
     layers = [part for layer in filter(is_layer, objects) for part in layer._flatten_layers()]
     losses = [(layer, list(layer._losses), set(layer._loss_ids)) for layer in layers]
     scope = _scope_class()(collect_losses=True)
+    scope.dropped = dropped
     scope.__enter__()
     try:
         yield
@@ -187,6 +191,10 @@ def _scope_class() -> Any:
 
     class Scope(base):
         """A scope in which each variable starts with the value that it has outside."""
+
+        def add_update(self, update: Any) -> None:
+            self.dropped.append(update[0].path)
+            super().add_update(update)
 
         def get_current_value(self, variable: Any) -> Any:
             value = super().get_current_value(variable)

@@ -76,10 +76,11 @@ def _id_class() -> Any:
 
 
 @contextlib.contextmanager
-def unchanged(trace_that_made: Callable[[Any], Any]) -> Iterator[None]:
+def unchanged(trace_that_made: Callable[[Any], Any], dropped: list[str]) -> Iterator[None]:
     """Modules that are already bound keep their variables, random streams and names.
 
     `trace_that_made(state)` gives the caller's trace with that opaque state, or `None`.
+    `dropped` gets the name of each variable or stream that would have changed.
     """
     linen: Any = sys.modules.get("flax.linen")
     if not hasattr(linen, "intercept_methods"):
@@ -118,6 +119,7 @@ def unchanged(trace_that_made: Callable[[Any], Any]) -> Iterator[None]:
         with linen.intercept_methods(intercept):
             yield
     finally:
+        dropped += snapshot.changed()
         snapshot.restore()
         for table, before in names:
             table.clear()
@@ -144,6 +146,10 @@ class _Snapshot:
         """Take what `scope` holds now as what is to be restored."""
         for nested in (scope._variables, scope.rng_counters):
             self._before |= {id(each): (each, dict(each)) for each in _dicts_in(nested)}
+
+    def changed(self) -> list[str]:
+        pairs = self._before.values()
+        return [str(k) for now, before in pairs for k in before if now.get(k) is not before[k]]
 
     def restore(self) -> None:
         for scope in self._scopes.values():

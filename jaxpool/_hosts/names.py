@@ -7,6 +7,8 @@ from jax.extend import source_info_util
 
 NameStack = Any
 
+_RECOMPUTED = "rematted_computation"
+
 
 class ModulePath(str):
     """A scope that holds the path of the NNX or Equinox module that is running."""
@@ -43,3 +45,14 @@ def is_differentiated(stacks: Sequence[NameStack]) -> bool:
 
 def is_in_a_backward_pass(stacks: Sequence[NameStack]) -> bool:
     return "transpose" in _entries(stacks, "Transform")
+
+
+def is_recomputed(stacks: Sequence[NameStack]) -> bool:
+    """Whether the operation is one of the forward pass, which a `checkpoint` runs again."""
+    return _RECOMPUTED in scopes(stacks)
+
+
+def undifferentiated(stack: NameStack) -> NameStack:
+    """The name stack that the operation, or the one whose derivative it is, has with no `grad`."""
+    added = ("jvp", "transpose", "checkpoint", _RECOMPUTED)
+    return type(stack)(tuple(entry for entry in stack.stack if entry.name not in added))

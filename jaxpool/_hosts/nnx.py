@@ -46,10 +46,35 @@ def modules_by_path(model: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
             pending.extend(((*path, key), child) for key, child in pairs)
 
 
-def parameters(objects: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    """Each `nnx.Param` in `objects`, with its path. Those of a copy come in the same order."""
+def variables(objects: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """Each variable in `objects`, with its path. Those of a copy come in the same order."""
     nnx = sys.modules["flax.nnx"]
-    return [(path, node) for path, node in nnx.iter_graph(objects) if isinstance(node, nnx.Param)]
+    nodes = nnx.iter_graph(objects, graph=True)
+    return [(path, node) for path, node in nodes if isinstance(node, nnx.Variable)]
+
+
+def parameters(node: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """What `nnx.grad` differentiates: a module's `nnx.Param`s, or a variable by itself."""
+    param = sys.modules["flax.nnx"].Param
+    return [
+        (path, each) for path, each in variables(node) if each is node or isinstance(each, param)
+    ]
+
+
+def state_of_gradients(node: Any, grads: Mapping[Any, Any]) -> Any:
+    """What `nnx.grad` gives for `node`. `grads` is keyed by the identity of a parameter."""
+    nnx, (new,) = sys.modules["flax.nnx"], copies([node])
+    for (_, original), (_, variable) in zip(parameters(node), parameters(new), strict=True):
+        variable.set_value(grads.get(id(original)))
+    return new if isinstance(new, nnx.Variable) else nnx.state(new, nnx.Param, graph=True)
+
+
+def contents(objects: list[Any]) -> list[tuple[str, Any]]:
+    """What each variable in `objects` holds, with a name such as `"Net.dropout.rngs.count"`."""
+    return [
+        (".".join(map(str, [type(objects[place]).__name__, *keys])), variable.get_raw_value())
+        for (place, *keys), variable in (variables(objects) if objects else ())
+    ]
 
 
 def value_of(variable: Any) -> Any:
@@ -64,11 +89,11 @@ def copies(objects: list[Any]) -> list[Any]:
     nnx = sys.modules["flax.nnx"]
     # Variables that are refs or hijax values would share their storage with a copy.
     with nnx.var_defaults(hijax=False, ref=False):
-        graph, state = nnx.split(objects)
+        graph, state = nnx.split(objects, graph=True)
         copied = nnx.merge(graph, nnx.with_vars(state, hijax=False, ref=False), copy=True)
     # Flax shares the attributes that it takes to be static, though a call may change them.
     memo: dict[int, Any] = {}
-    for _, node in nnx.iter_graph(copied):
+    for _, node in nnx.iter_graph(copied, graph=True):
         if isinstance(node, nnx.Pytree):
             vars(node).update({k: _with_new_containers(v, memo) for k, v in vars(node).items()})
     return copied

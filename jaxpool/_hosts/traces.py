@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from jaxpool._hosts import jaxprs
@@ -187,6 +188,13 @@ def _changed(pending: Pending, **params: Any) -> Pending:
 def undifferentiated_copy(ref: Any) -> Any:
     """A new ref with the same value. Like a ref that is closed over, it carries no gradient."""
     return jax.new_ref(ref[...], kind="no_grad_no_remat")
+
+
+def on_host(value: Any) -> np.ndarray:
+    """A concrete value as NumPy's. Inside an eager `shard_map`, it has a first axis of devices."""
+    while isinstance(value, jax.core.Tracer):
+        value = value.val
+    return np.asarray(value)
 
 
 def only_copies(pending: PrimitiveCall, operands: Sequence[Any]) -> bool:

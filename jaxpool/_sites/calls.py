@@ -5,8 +5,9 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +22,9 @@ from jaxpool._hosts.traces import Pending
 from jaxpool._pools.marks import marking
 from jaxpool._sites.models import ModulePaths, models_in
 
+# What holds an input of a call: the number of an argument and the place of a leaf in it, or the
+# identity of an NNX variable.
+Holder = tuple[int, int] | int
 # Traces, each with its opaque state.
 _Traces = tuple[tuple[Any, Any], ...]
 # Those in which the tools that are running now were called.
@@ -41,17 +45,17 @@ def _callers_traces() -> _Traces:
 
 
 @contextlib.contextmanager
-def _models_unchanged(models: list[Any], callers: _Traces) -> Iterator[None]:
+def _models_unchanged(models: list[Any], callers: _Traces, dropped: list[str]) -> Iterator[None]:
     def trace_that_made(state: Any) -> Any:
         return next((trace for trace, its_state in callers if its_state == state), None)
 
     token = _outer_traces.set(callers)
     try:
         with (
-            keras.unchanged(models, callers[-1][0]),
-            linen.unchanged(trace_that_made),
+            keras.unchanged(models, callers[-1][0], dropped),
+            linen.unchanged(trace_that_made, dropped),
             equinox.unchanged(models),
-            haiku.unchanged(),
+            haiku.unchanged(dropped),
         ):
             yield
     finally:
@@ -67,18 +71,19 @@ class _Protector:
         self._refs: dict[int, tuple[Any, Any]] = {}
         # Whether the call has used a ref, or a `jit` that donates an array or has compiler options.
         self.was_needed = False
+        # The caller's refs that the call would have written.
+        self.written: list[Any] = []
 
     def for_shard_map(self) -> Callable[[], "_Protector"]:
         return lambda: self
 
     def on_operation(self, pending: Pending, operands: list[Any]) -> list[Any]:
-        only_reads = jaxprs.only_reads_refs(pending)
-        operands = [self._stand_in(operand, only_reads) for operand in operands]
+        operands = [self._stand_in(operand, pending) for operand in operands]
         path = self.paths and self.paths.running()
         with jax.named_scope(path) if path else contextlib.nullcontext():
             body: Any = jaxprs.jit_name(pending) and jaxprs.bodies(pending)[0]
             if body and any(isinstance(const, jax.Ref) for const in body.consts):
-                consts = [self._stand_in(const, only_reads=False) for const in body.consts]
+                consts = [self._stand_in(const, pending) for const in body.consts]
                 return jax.core.eval_jaxpr(body.jaxpr, consts, *operands)
             harmless = traces.without_donation(traces.without_compiler_options(pending))
             results = harmless.proceed(operands)
@@ -86,16 +91,18 @@ class _Protector:
         self._refs |= {id(ref): (ref, ref) for ref in results if isinstance(ref, jax.Ref)}
         return results
 
-    def _stand_in(self, value: Any, only_reads: bool) -> Any:
+    def _stand_in(self, value: Any, pending: Pending) -> Any:
         if type(value) is np.ndarray:
             # JAX 0.10.2 to 0.12.1 fail on a NumPy array that `vmap` passes to a trace around it.
             return jnp.asarray(value)
         if not isinstance(value, jax.Ref):
             return value
         self.was_needed = True
-        if id(value) not in self._refs and not only_reads:
+        if id(value) not in self._refs and not jaxprs.only_reads_refs(pending):
             self._refs[id(value)] = value, traces.undifferentiated_copy(value)
-        return self._refs.get(id(value), (value, value))[1]
+        stand_in = self._refs.get(id(value), (value, value))[1]
+        self.written += [value] * (stand_in is not value and jaxprs.writes_a_ref(pending))
+        return stand_in
 
 
 def _opened(value: Any) -> Any:
@@ -120,8 +127,8 @@ def _fits_jax(value: Any) -> bool:
 class Call:
     """A call that changes no model, random stream or ref. Its arguments may be anything.
 
-    `run` takes an array for each of `inputs`, which are leaves or NNX parameters in the arguments;
-    and then for each `jax.ShapeDtypeStruct` there.
+    `run` takes an array for each of `inputs`, and then for each `jax.ShapeDtypeStruct` in the
+    arguments. Afterwards, `dropped` names the state that the call would have changed.
     """
 
     def __init__(
@@ -129,14 +136,15 @@ class Call:
         fn: Callable[..., Any],
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        inputs: Sequence[Any] = (),
+        inputs: Sequence[Holder] = (),
         callers: _Traces | None = None,
     ) -> None:
         self._parts, self._names = [_opened(fn), *args, *kwargs.values()], list(kwargs)
         leaves = jax.tree.leaves(self._parts, nnx.has_state)
         self._modules = list(filter(nnx.has_state, leaves))
         self.shapes = [leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
-        self._inputs = [*inputs, *self.shapes]
+        self._inputs = [*inputs, *map(id, self.shapes)]
+        self.dropped: list[str] = []
         # As under `jit`, NumPy's floats become JAX's. But none is rounded, as float64 might be.
         self._numpy = [a for a in leaves if _fits_jax(a)]
         self._callers = callers or _callers_traces()
@@ -148,36 +156,50 @@ class Call:
         """As `run`. With no `protector`, refs are not copied."""
 
         def on_copies() -> Any:
-            fn, *args = parts = self._parts_with(arrays)
+            copies = nnx.copies(self._modules)
+            fn, *args = parts = self._parts_with(arrays, copies)
+            before = {id(value): value for _, value in nnx.contents(copies)} if self._inputs else {}
             if protector and marking.value:
                 protector.paths = ModulePaths(parts, id(sys._getframe()))
             count = len(args) - len(self._names)
-            return fn(*args[:count], **dict(zip(self._names, args[count:], strict=True)))
+            result = fn(*args[:count], **dict(zip(self._names, args[count:], strict=True)))
+            if before:
+                self.dropped += [
+                    name for name, new in nnx.contents(copies) if id(new) not in before
+                ]
+            return result
 
-        with _models_unchanged(models_in(self._parts), self._callers):
+        models = models_in(self._parts)
+        with _models_unchanged(models, self._callers, self.dropped):
             if protector is None:
                 return on_copies()
-            return traces.run_watched(protector, on_copies, owns_state=False)
+            result = traces.run_watched(protector, on_copies, owns_state=False)
+        if protector.written:
+            names = {
+                id(ref): name for name, ref in nnx.contents(list(filter(nnx.has_state, models)))
+            }
+            self.dropped += [
+                names.get(id(ref), f"a {jax.typeof(ref)}") for ref in protector.written
+            ]
+        return result
 
-    def _parts_with(self, arrays: Sequence[Any]) -> list[Any]:
-        """The function and its arguments, with copies of the NNX modules in them."""
-        copies = nnx.copies(self._modules)
-        stand_ins = {id(array): jnp.asarray(array) for array in self._numpy}
-        stand_ins |= zip(map(id, self._inputs), arrays, strict=True)
-        if any(map(nnx.has_state, self._inputs)):
-            pairs = zip(nnx.parameters(self._modules), nnx.parameters(copies), strict=True)
+    def _parts_with(self, arrays: Sequence[Any], copies: list[Any]) -> list[Any]:
+        """The function and its arguments, with `arrays` and the `copies` of NNX modules in them."""
+        stand_ins: dict[Holder, Any] = {id(array): jnp.asarray(array) for array in self._numpy}
+        stand_ins |= zip(self._inputs, arrays, strict=True)
+        if copies and self._inputs:
+            pairs = zip(nnx.variables(self._modules), nnx.variables(copies), strict=True)
             for (_, original), (_, copy) in pairs:
                 if id(original) in stand_ins:
                     copy.set_value(stand_ins[id(original)])
         stand_ins |= zip(map(id, self._modules), copies, strict=True)
 
-        def replaced(part: Any) -> Any:
-            leaves, structure = jax.tree.flatten(part, nnx.has_state)
-            if not any(id(leaf) in stand_ins for leaf in leaves):
-                return part
-            return jax.tree.unflatten(structure, [stand_ins.get(id(a), a) for a in leaves])
+        def replaced(number: int, part: Any) -> Any:
+            old, structure = jax.tree.flatten(part, nnx.has_state)
+            new = [stand_ins.get((number, i), stand_ins.get(id(a), a)) for i, a in enumerate(old)]
+            return part if all(map(operator.is_, old, new)) else jax.tree.unflatten(structure, new)
 
-        return list(map(replaced, self._parts))
+        return [replaced(*pair) for pair in enumerate(self._parts, -1)]
 
 
 def changing_nothing(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -208,6 +230,8 @@ class Traced:
     # The result's structure and leaves. A leaf of `None` stands for an output of the program.
     structure: Any
     leaves: list[Any]
+    # As `Call.dropped`.
+    changed: list[str]
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         """The call's result, from the program's outputs."""
@@ -219,13 +243,13 @@ def trace(
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    inputs: Sequence[tuple[Any, Any]] = (),
+    inputs: Mapping[Holder, Any] = {},
 ) -> Traced:
     """Run the Python code of a call once, and compute and change nothing.
 
     `inputs` are as in `Call`, each with its value.
     """
-    call, found = Call(fn, args, kwargs, [holder for holder, _ in inputs]), []
+    call, found = Call(fn, args, kwargs, list(inputs)), []
 
     def flat(*arrays: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(call.run(*arrays))
@@ -234,5 +258,5 @@ def trace(
 
     # Without `jit`, JAX's activations would leave no names in the program.
     with marking(True), jax.disable_jit(False):
-        program = jax.make_jaxpr(flat)(*(value for _, value in inputs), *call.shapes)
-    return Traced(call.shapes, program, *found[0])
+        program = jax.make_jaxpr(flat)(*inputs.values(), *call.shapes)
+    return Traced(call.shapes, program, *found[0], call.dropped)

@@ -36,6 +36,10 @@ def zero_like_batch(*trees: Any) -> Array:
     """
     never = jnp.zeros((), bool)
     for leaf in filter(is_traced, jax.tree.leaves(trees)):
+        leaf = leaf[...] if isinstance(leaf, jax.Ref) else leaf
+        # A tracer may stand for something else, such as one of Flax's hijax variables.
+        if not isinstance(leaf, Array):
+            continue
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
         leaf = lax.stop_gradient(leaf)

@@ -75,7 +75,7 @@ def test_relu_is_a_custom_rule_whose_debug_info_names_it():
 def test_vmap_leaves_the_axes_of_a_custom_rule_in_place(fn):
     """Such a rule can be called only once, so `swap_pools` cannot look inside it first."""
     (eqn,) = equations(jax.vmap(fn, 1, 1))
-    assert not jaxprs.transposes(eqn)
+    assert not jaxprs.holds(eqn, "transpose")
     assert eqn.outvars[0].aval.shape == X.shape
 
 
@@ -180,3 +180,28 @@ def test_a_ref_can_be_made_that_carries_no_gradient():
 
     ref = jax.new_ref(jnp.zeros(()))
     assert jax.grad(loss)(1.0) == 3 and ref[...] == 0
+
+
+def test_a_value_in_an_eager_shard_map_has_each_devices_part():
+    def note(x):
+        seen.append(traces.on_host(x))
+        return x
+
+    seen, mesh = [], jax.sharding.Mesh(jax.devices("cpu")[:2], "d")
+    jax.shard_map(note, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))(np.arange(2.0))
+    np.testing.assert_array_equal(seen, [[[0], [1]]])
+
+
+@pytest.mark.parametrize("name", ["jit", "checkpoint", "scan", "cond", "while"])
+def test_each_holder_can_be_unrolled(name):
+    class Unrolling(interpreter.Interpreter):
+        def at(self, step, operands):
+            holders.update(map(jaxprs.name_of, step.around))
+            if interpreter.can_unroll(step.eqn):
+                return self.unroll(step, operands)
+            return interpreter.bind(step.eqn, operands)
+
+    holders, x = set(), np.arange(6, dtype=np.float32).reshape(2, 3) + 1
+    got = Unrolling().run(jax.make_jaxpr(HOLDERS[name])(x), [x])
+    jax.tree.map(np.testing.assert_allclose, got, jax.tree.leaves(HOLDERS[name](x)))
+    assert name in holders

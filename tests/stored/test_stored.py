@@ -154,6 +154,11 @@ def test_pickled_reports_give_their_findings_again():
     # The minus infinity in front of the max pool is padding, and no fault.
     assert stored["finding"].site.kind == "relu"
 
+    assert dead.rows[0].feature_axis == -1 and dead.summary().rows[0].dead_share == 0.5
+    for read in (lambda: dead.grads, stored["summary"].findings):
+        with pytest.raises(ValueError, match=r"pickled before 0\.6"):
+            read()
+
     assert_close(scanned.rows[0].output, (ROWS.mean(-1), ROWS.std(-1)))
     for summary in (stored["summary"], scanned.summary()):
         assert_close(summary.rows[0].grad_output_norm, 20**0.5)
@@ -184,8 +189,11 @@ def test_a_new_pickle_names_no_private_module(tools):
     names, folders = [*write_wrapped.models(), "results"], ["format_3", "format_4"]
     everything = [tools, *(loaded(folder, name) for folder in folders for name in names)]
     everything.append(write_wrapped.wrapped_in_each_way(jaxpool.max_pool))
-    loader = _Names(pickle.dumps(everything))
-    loader.load()
+    report = jaxpool.gradient_report(lambda x: jax.lax.map(jax.numpy.tanh, x).sum(), ROWS + 99)
+    loader = _Names(pickle.dumps([*everything, report, report.summary()]))
+    *_, loaded_report, loaded_summary = loader.load()
+    assert_close(loaded_report.grads, 0 * ROWS)
+    assert loaded_summary.findings() == report.summary().findings()
     assert {name for name in loader.modules if name.startswith("jaxpool._")} == {"jaxpool._stored"}
 
 

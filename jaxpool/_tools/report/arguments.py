@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxpool._arguments import checks
-from jaxpool._hosts import nnx
+from jaxpool._hosts import equinox, nnx
+from jaxpool._sites.calls import Holder
 from jaxpool._sites.zeros import has_gradient
 from jaxpool._stored import Stored
 from jaxpool._tools.report.origin import Origin
@@ -24,9 +25,10 @@ class Float(NamedTuple):
     """An array of floats in the arguments."""
 
     name: str
-    # The leaf itself, or the NNX parameter whose value it is.
-    holder: Any
+    holder: Holder
     value: Array
+    # Whether it is a Python float in a container, which the loss may need as a concrete number.
+    may_be_a_setting: bool = False
 
 
 def parse_argnums(argnums: Any, count: int) -> list[int]:
@@ -39,28 +41,44 @@ def parse_argnums(argnums: Any, count: int) -> list[int]:
             f"argnums must name some of the {count} arguments that follow loss_fn, got "
             f"{argnums!r}. Count from 0, or pass () to check none."
         )
-    return sorted({number % count for number in numbers})
+    return [number % count for number in numbers]
 
 
 def floats_in(args: Sequence[Any], argnums: Sequence[int]) -> list[Float]:
-    """Each once. A Python float counts only as a whole argument: in a model, it is a setting."""
+    """Each leaf by its place, as in `jax.grad`. An NNX variable counts once, wherever it shows."""
 
-    def leaves(number: int) -> Iterator[tuple[str, Any, Any]]:
-        for path, leaf in jax.tree.leaves_with_path(args[number], nnx.has_state):
+    def leaves(number: int) -> Iterator[tuple[str, Holder, Any, bool]]:
+        # As in `equinox.filter_grad`, a Python float in such a model is a setting.
+        has_settings = any(map(equinox.is_module, jax.tree.leaves(args[number], equinox.is_module)))
+        for place, (path, leaf) in enumerate(
+            jax.tree.leaves_with_path(args[number], nnx.has_state)
+        ):
             name = f"args[{number}]{jax.tree_util.keystr(path)}"
             if nnx.has_state(leaf):
                 for keys, param in nnx.parameters(leaf):
-                    yield ".".join(map(str, [name, *keys])), param, nnx.value_of(param)
-            elif isinstance(leaf, float) and not path:
-                yield name, leaf, jnp.asarray(leaf)
+                    yield ".".join(map(str, [name, *keys])), id(param), nnx.value_of(param), False
+            elif type(leaf) is float and not has_settings:
+                yield name, (number, place), jnp.asarray(leaf), bool(path)
             else:
-                yield name, leaf, leaf
+                yield name, (number, place), leaf, False
 
-    found: dict[int, Float] = {}
-    for name, holder, value in (leaf for number in argnums for leaf in leaves(number)):
+    found: dict[Holder, Float] = {}
+    for name, holder, value, may_be_a_setting in (
+        leaf for n in sorted(argnums) for leaf in leaves(n)
+    ):
         if isinstance(value, Array | np.ndarray | np.generic) and has_gradient(value):
-            found.setdefault(id(holder), Float(name, holder, jnp.asarray(value)))
+            found.setdefault(holder, Float(name, holder, jnp.asarray(value), may_be_a_setting))
     return list(found.values())
+
+
+def shaped_as(argument: Any, number: int, grads: dict[Holder, Array]) -> Any:
+    """The gradient in one argument, with `None` for each leaf that has none."""
+    leaves, structure = jax.tree.flatten(argument, nnx.has_state)
+    own = [
+        nnx.state_of_gradients(leaf, grads) if nnx.has_state(leaf) else grads.get((number, place))
+        for place, leaf in enumerate(leaves)
+    ]
+    return jax.tree.unflatten(structure, own)
 
 
 def differentiated_where_possible(
@@ -94,7 +112,7 @@ def differentiated_where_possible(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class GradientChecks(metaclass=Stored):
-    """What is known of the gradients in the arguments, which themselves are not kept."""
+    """What is known of the gradients in the arguments."""
 
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     # For each name.

@@ -14,12 +14,15 @@ from jaxpool._hosts import jaxprs
 from jaxpool._sites.replay import Replay, as_it_was
 from jaxpool._sites.search import Block, Found
 from jaxpool._sites.zeros import add_to, has_gradient, zero_like_batch, zeros_of
-from jaxpool._tools.report.summary import Row
+from jaxpool._tools.report.flow import Setting
+from jaxpool._tools.report.rows import Row, has_units
 from jaxpool._tools.report.ties import can_count_ties, tie_share
 
 # As in loss scaling: a gradient that is zero, and is not once the loss is this much larger, has
 # underflowed. The larger scale may overflow instead, and then shows nothing.
 _LOSS_SCALES = (2.0**12, 2.0**24)
+# Below this, an activation counts as having no slope.
+_LEAST_SLOPE = 1e-3
 
 
 class _Record(NamedTuple):
@@ -32,6 +35,7 @@ class _Record(NamedTuple):
     output: Any
     taken: Array
     tie_share: Array | None
+    slope: Array | None
 
 
 class Recorded(NamedTuple):
@@ -47,6 +51,7 @@ class Recorded(NamedTuple):
 def record(
     block: Block,
     chosen: Sequence[Found],
+    settings: dict[int, Setting],
     inputs: Sequence[Any],
     differentiated: Sequence[int],
     loss_among: Callable[[list[Any]], Array],
@@ -67,8 +72,10 @@ def record(
 
     loops, rows = _loops(block), []
     for site in (found.site for found in chosen):
-        (x, y, taken, ties), grad = records[site.index], grads[site.index]
-        rows.append(Row(site, x, y, grad.input, grad.output, taken != 0, ties, loops[site.index]))
+        (x, y, taken, ties, slope), grad = records[site.index], grads[site.index]
+        has_slope = None if slope is None else ~(abs(slope) < _LEAST_SLOPE)
+        arrays = x, y, grad.input, grad.output, taken != 0, ties
+        rows.append(Row(site, *arrays, loops[site.index], has_slope, *settings[site.index]))
 
     def watched(grads: dict[int, _Record], input_grads: list[Array]) -> list[Any]:
         return [*(grads[found.site.index].output for found in chosen), *input_grads]
@@ -117,7 +124,8 @@ def _loops(block: Block, around: tuple[Any, ...] = ()) -> dict[int, tuple[Any, .
 def _record_type(found: Found) -> _Record:
     scalar = jax.core.ShapedArray((), np.float32)
     ties = scalar if can_count_ties(found) else None
-    types: Any = [found.input_type, found.output_type(), scalar, ties]
+    slope = found.input_type if has_units(found.site) else None
+    types: Any = [found.input_type, found.output_type(), scalar, ties, slope]
     types = jax.tree.map(functools.partial(_on_mesh, jax.sharding.get_abstract_mesh()), types)
     for _, length in reversed(found.position.holders):
         if length is not None:
@@ -145,5 +153,17 @@ def _record(found: Found, operands: list[Any], zeros: _Record) -> tuple[list[Any
     y, indices = found.split(as_it_was(found.eqn, operands))
     ties = None if zeros.tie_share is None else zeros.tie_share + tie_share(found, operands)
     y = add_to(y, zeros.output)
-    record = _Record(x, y, zeros.taken + 1, ties)
+    slope = None if zeros.slope is None else zeros.slope + _slope(found, operands)
+    record = _Record(x, y, zeros.taken + 1, ties, slope)
     return [*jax.tree.leaves(y), *indices], _moved_to(outer, record) if is_moved else record
+
+
+def _slope(found: Found, operands: list[Any]) -> Array:
+    """An activation's derivative at each element, whether or not a gradient arrives there."""
+    at, operands = found.operand, jax.lax.stop_gradient(operands)
+
+    def activation(x: Array) -> Array:
+        return as_it_was(found.eqn, [*operands[:at], x, *operands[at + 1 :]])[0]
+
+    y, pullback = jax.vjp(activation, operands[at])
+    return pullback(jnp.ones_like(y))[0]

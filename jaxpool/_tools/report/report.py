@@ -1,16 +1,19 @@
 """The values and gradients at every site of a loss."""
 
 import dataclasses
+import functools
 import html
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxpool._arguments import checks, dtypes
 from jaxpool._arguments.callables import check_callable
+from jaxpool._hosts.interpreter import run
 from jaxpool._sites.calls import Traced, trace
 from jaxpool._sites.choosing import SelectSite, check_reach, nothing_chosen, obstacle
 from jaxpool._sites.kinds import Kinds, parse_kinds
@@ -18,17 +21,21 @@ from jaxpool._sites.search import Found, Site, search
 from jaxpool._sites.zeros import has_gradient
 from jaxpool._stored import Stored
 from jaxpool._tools.report.arguments import (
+    Float,
     GradientChecks,
     differentiated_where_possible,
     floats_in,
     parse_argnums,
+    shaped_as,
 )
-from jaxpool._tools.report.findings import Finding, Marked, diagnose
+from jaxpool._tools.report.findings import Finding, Marked, check_is_concrete, diagnose
+from jaxpool._tools.report.flow import settings
 from jaxpool._tools.report.origin import find_origin
 from jaxpool._tools.report.plot import plot_norms
 from jaxpool._tools.report.records import record
-from jaxpool._tools.report.summary import GradientSummary, Row, checked_feature_axis, summarize
-from jaxpool._tools.report.visits import Visit, visits_in_order
+from jaxpool._tools.report.rows import Row
+from jaxpool._tools.report.summary import GradientSummary, checked_feature_axis, summarize
+from jaxpool._tools.report.visits import Visit, every_step, in_order, measured
 
 
 @jax.tree_util.register_dataclass
@@ -56,17 +63,34 @@ class GradientReport(metaclass=Stored):
     unreached: tuple[tuple[Site, str], ...] = dataclasses.field(metadata={"static": True})
     skipped: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     _checks: GradientChecks | None
+    _grads: Any
+    # Why `grads` cannot be given, if it cannot.
+    _refusal: str = dataclasses.field(metadata={"static": True})
 
-    def summary(self, *, feature_axis: int = -1) -> GradientSummary:
+    @property
+    def grads(self) -> Any:
+        """What `jax.grad` gives for `argnums`, or `nnx.grad` for an NNX model, at no more cost.
+
+        A leaf that holds no floats gets `None`, as does a Python float in an Equinox model.
+
+        Raises:
+            ValueError: The loss changed some state, which a report drops; or a float was `skipped`.
+        """
+        if self._refusal:
+            raise ValueError(self._refusal)
+        return self._grads
+
+    def summary(self, *, feature_axis: int | None = None) -> GradientSummary:
         """Only scalars, so that it can leave a jitted training step at little cost.
 
         Args:
-            feature_axis: The axis of an activation's input along which its units lie.
+            feature_axis: The axis of an activation's input along which its units lie. By default,
+                each site has the one that the convolution or product before it gives, or its last.
         """
         axis = checked_feature_axis(feature_axis, self.rows)
-        return summarize(self.rows, axis)
+        return summarize(self.loss, self._checks, self.rows, axis)
 
-    def findings(self, *, feature_axis: int = -1) -> list[Finding]:
+    def findings(self, *, feature_axis: int | None = None) -> list[Finding]:
         """What is wrong with the gradient: causes, not their consequences. None if it is healthy.
 
         The report must be concrete, so call this outside `jit`.
@@ -76,7 +100,7 @@ class GradientReport(metaclass=Stored):
         """
         return [finding for finding, _ in self._diagnosis(feature_axis)[1]]
 
-    def plot(self, ax: Any = None, *, feature_axis: int = -1) -> Any:
+    def plot(self, ax: Any = None, *, feature_axis: int | None = None) -> Any:
         """Draw the gradient's norm by depth, with the findings, and return Matplotlib's `Axes`.
 
         Args:
@@ -85,14 +109,13 @@ class GradientReport(metaclass=Stored):
         """
         return plot_norms(*self._diagnosis(feature_axis), ax)
 
-    def _diagnosis(self, feature_axis: int) -> tuple[list[Visit], list[Marked]]:
-        if checks.holds_tracer((self.loss, self.rows, self._checks)):
-            raise TypeError(
-                "findings and plot need concrete values, and this report is traced. Return the "
-                "report from the jitted function, or log report.summary().as_dict()."
-            )
-        axis, visits = checked_feature_axis(feature_axis, self.rows), visits_in_order(self.rows)
-        return visits, diagnose(self.loss, self._checks, self.rows, visits, axis)
+    def _diagnosis(self, feature_axis: int | None) -> tuple[list[Visit], list[Marked]]:
+        check_is_concrete("report", (self.loss, self.rows, self._checks))
+        by_row = measured(
+            jax.device_get(self.rows), checked_feature_axis(feature_axis, self.rows), np
+        )
+        visits = in_order([visit for visits in by_row for visit in every_step(visits)])
+        return visits, diagnose(self.loss, self._checks, visits, [row.site for row in self.rows])
 
     def _texts(self) -> list[str]:
         findings = (
@@ -132,7 +155,8 @@ def gradient_report(
         has_aux: Whether `loss_fn` returns a pair: the loss, and anything else.
         kinds: As in [`jaxpool.find_sites`][].
         argnums: As in `jax.grad`. The gradient in the floats of these arguments, or in the
-            parameters of an NNX model among them, is checked for NaN, infinity and underflow.
+            parameters of an NNX model among them, is checked for NaN, infinity and underflow, and
+            is the report's `grads`.
 
     Returns:
         The loss, and a row for each site, whose arrays have the shapes of its input and output.
@@ -148,8 +172,9 @@ def gradient_report(
     check_callable(loss_fn=loss_fn, **({} if select is None else {"select": select}))
     has_aux = checks.flag("has_aux", has_aux)
     chosen_kinds = parse_kinds(kinds)
-    floats = floats_in(args, parse_argnums(argnums, len(args)))
-    traced = trace(loss_fn, args, {}, [(each.holder, each.value) for each in floats])
+    numbers = parse_argnums(argnums, len(args))
+    every_float = floats_in(args, numbers)
+    floats, traced = _traced(loss_fn, args, every_float)
     if traced.shapes:
         raise TypeError(
             f"args hold {traced.shapes[0]}, which has no values. Pass an array, or put "
@@ -164,20 +189,59 @@ def gradient_report(
         result = traced.unflatten(outputs)
         return result[0] if has_aux else result
 
+    def loss_of(used: list[int], moving: list[Array]) -> Array:
+        given = dict(zip(used, moving, strict=True))
+        return loss_among(run(traced.program, [given.get(*pair) for pair in enumerate(values)]))
+
+    # A loss of one bare array is as likely a function of its data.
+    are_weights = [len(args) > 1 or each.name != "args[0]" for each in floats]
+    by_site = settings(block, {found.site.index for found in chosen}, are_weights, loss_among)
     types = [t for found in chosen for t in (found.input_type, *found.result_types)]
     with dtypes.allowing_types([*types, *values, *traced.program.out_avals]):
         recorded, used = differentiated_where_possible(
-            lambda used: record(block, chosen, values, used, loss_among), len(floats)
+            lambda used: record(block, chosen, by_site, values, used, loss_among), len(floats)
         )
         result = traced.unflatten(recorded.outputs)
         loss, aux = result if has_aux else (result, None)
         names = tuple(floats[i].name for i in used)
         found = GradientChecks.of(names, recorded.input_grads, recorded.underflows)
         if not checks.holds_tracer((loss, found)) and not (jnp.isfinite(loss) and found.are_finite):
-            origin = find_origin(traced.program, values, used, loss_among, args)
+            searched = functools.partial(loss_of, used), [values[i] for i in used], args
+            origin = find_origin(*searched, of_gradient=bool(jnp.isfinite(loss)))
             found = dataclasses.replace(found, origin=origin)
-    skipped = tuple(each.name for each in floats if each.name not in names)
-    return GradientReport(loss, aux, recorded.rows, unreached, skipped, found)
+
+    skipped = tuple(each.name for each in every_float if each.name not in names)
+    refusal, grads = _why_no_grads(traced.changed, skipped), None
+    if not refusal:
+        by_holder = {
+            floats[i].holder: grad for i, grad in zip(used, recorded.input_grads, strict=True)
+        }
+        each = tuple(shaped_as(args[number], number, by_holder) for number in numbers)
+        grads = each if checks.is_sequence(argnums) else next(iter(each), None)
+    return GradientReport(loss, aux, recorded.rows, unreached, skipped, found, grads, refusal)
+
+
+def _traced(loss_fn: Any, args: Sequence[Any], floats: list[Float]) -> tuple[list[Float], Traced]:
+    """The loss as a program of as many of `floats` as it can take as arrays; and those floats."""
+    try:
+        return floats, trace(loss_fn, args, {}, {each.holder: each.value for each in floats})
+    except Exception:
+        if not any(each.may_be_a_setting for each in floats):
+            raise
+    return _traced(loss_fn, args, [each for each in floats if not each.may_be_a_setting])
+
+
+def _why_no_grads(changed: Sequence[str], skipped: Sequence[str]) -> str:
+    if changed:
+        return (
+            f"grads cannot serve a training step, since loss_fn changed {changed[0]}, and a report "
+            "drops every change of state. Make loss_fn a pure function that returns its new state, "
+            "as with nnx.split and nnx.merge, and pass has_aux=True."
+        )
+    return (
+        f"grads would lack {', '.join(skipped)}, in which JAX cannot differentiate the loss. Move "
+        "them to an argument that is not in argnums."
+    ) * bool(skipped)
 
 
 def _choose(

@@ -112,7 +112,7 @@ def _slopes_at(found: Found, operands: list[Any]) -> list[np.ndarray] | None:
     if x.weak_type or (y.shape, y.dtype) != (x.shape, x.dtype):
         return None
     # A `vmap` inside the model may have made it move the batch axis, as it does `hard_tanh`.
-    if found.traced_as and jaxprs.transposes(found.eqn):
+    if found.traced_as and jaxprs.holds(found.eqn, "transpose"):
         return None
     if found.site.kind != "leaky_relu":
         return []

@@ -3,6 +3,7 @@
 import functools
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import matplotlib.figure
@@ -12,7 +13,7 @@ from flax import linen
 from helpers import assert_close, f32, normal
 from jax import lax
 from networks import ResNet, Transformer
-from tiers import slow
+from tiers import quick_first, slow
 
 import jaxpool
 from jaxpool import gradient_report
@@ -30,6 +31,10 @@ def report(loss, *args):
 
 def found(report, **options):
     return [(finding.kind, finding.site.index) for finding in report.findings(**options)]
+
+
+def found_by_a_summary(loss, *args):
+    return found(jax.jit(lambda *args: gradient_report(loss, *args).summary())(*args))
 
 
 def mlp(x, bias=0.0, between=lambda x: x):
@@ -220,8 +225,9 @@ def test_the_sites_of_one_scan_take_turns():
 
 def test_a_summary_is_flat_scalars_for_a_logger_and_findings_need_values():
     logged = jax.jit(lambda x: gradient_report(mlp, x, HALF_DEAD).summary().as_dict())(X)
-    assert {value.shape for value in logged.values()} == {()} and len(logged) == 3 * 6
+    assert {value.shape for value in logged.values()} == {()} and len(logged) == 3 * 7
     assert logged["1_relu/dead_share"] == 0.5
+    assert_close(logged["0_relu/largest"], np.abs(X @ WEIGHTS[0]).max())
     with pytest.raises(TypeError, match="concrete"):
         jax.eval_shape(lambda x: gradient_report(mlp, x).findings(), X)
     assert "relu" in str(jax.vmap(lambda x: gradient_report(deep, x))(np.stack([X, X])))
@@ -237,3 +243,176 @@ def test_a_plot_has_each_step_and_marks_the_findings(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         broken.plot()
+
+
+@pytest.mark.parametrize(
+    ("head", "off"),
+    [
+        (lambda y: jaxpool.global_gem_pool(y, 1), 16),
+        (lambda y: jaxpool.global_gem_pool(y, 1), 12),
+        (jnp.square, 12),
+        (jnp.square, 16),
+    ],
+)
+def test_a_unit_is_dead_even_if_that_keeps_every_gradient_from_it(head, off):
+    def loss(w, x):
+        return head(jax.nn.relu(x @ w - 100 * (np.arange(16) < off))).sum()
+
+    broken = report(loss, WEIGHTS[0, :, :16], X.reshape(16, 4, 32))
+    assert not broken.rows[0].grad_output[..., :off].any()
+    assert found(broken) == [("dead", 0)] and broken.summary().rows[0].dead_share == off / 16
+
+
+@pytest.mark.parametrize("tokens", [0 * X, X], ids=["no tokens", "no weight"])
+def test_an_expert_that_gets_no_gradient_is_not_dead(tokens):
+    def loss(w, x):
+        return (0 * jax.nn.relu(x @ w - 1)).sum()
+
+    healthy = report(loss, WEIGHTS[0], tokens)
+    assert found(healthy) == [] and healthy.summary().rows[0].dead_share == 0
+
+
+def test_a_slope_in_the_padding_keeps_no_unit_alive():
+    is_real = np.arange(64)[:, None] < 32
+
+    def loss(x):
+        return (jax.nn.relu(x + HALF_DEAD * is_real) * is_real).sum()
+
+    assert found(report(loss, X)) == [("dead", 0)]
+
+
+def _with_14_dead(layer):
+    bias = np.float32(-100 * (np.arange(16) < 14)).reshape(layer.bias.shape)
+    return eqx.tree_at(lambda layer: layer.bias, layer, bias)
+
+
+@pytest.mark.parametrize("argnums", quick_first([0, 1]))
+@pytest.mark.parametrize(
+    ("name", "shape", "axis"),
+    quick_first(
+        [("conv", (16, 3, 5, 5), 1), ("linear", (32, 3), None), ("grouped", (16, 3, 5, 5), 1)], 2
+    ),
+)
+def test_features_are_found_where_equinox_puts_them(name, shape, axis, argnums):
+    options = {"key": jax.random.key(0)}
+    layer = (
+        eqx.nn.Linear(3, 16, **options) if name == "linear" else eqx.nn.Conv2d(3, 16, 2, **options)
+    )
+    between = eqx.nn.GroupNorm(2, 16) if name == "grouped" else eqx.nn.Identity()
+
+    def loss(layer, x):
+        y = jax.vmap(lambda x: jax.nn.relu(between(layer(x)) - offset))(x)
+        return y.sum()
+
+    offset = np.float32(9 * (np.arange(16) < 14))[:, None, None] if name == "grouped" else 0
+    layer = layer if name == "grouped" else _with_14_dead(layer)
+    broken = jax.jit(functools.partial(gradient_report, loss, argnums=argnums))(
+        layer, normal(shape)
+    )
+    (row,), (finding,) = broken.summary().rows, broken.findings()
+    assert row.dead_share == 14 / 16 and row.site.input_shape[row.feature_axis] == 16
+    note = f" (axis {axis})" if axis else ""
+    assert f"88%{note} " in str(broken) and f"14 of 16 features{note} pass" in finding.text
+
+
+def test_one_image_has_its_channels_first_too():
+    conv = _with_14_dead(eqx.nn.Conv2d(3, 16, 2, key=jax.random.key(0)))
+    broken = report(lambda conv, x: jax.nn.relu(conv(x)).sum(), conv, normal((3, 9, 9)))
+    assert broken.summary().rows[0].dead_share == 14 / 16 and found(broken) == []
+
+
+def test_without_a_bias_the_weights_tell_the_features():
+    w, x = np.abs(WEIGHTS[0]) * np.where(HALF_DEAD, -1, 1)[:, None].astype("f"), np.abs(X)
+    for loss, axis in [
+        (lambda w, x: jax.nn.relu(w @ x.T).sum(), -2),
+        (lambda w, x: jax.nn.relu((x @ w.T).T).sum(), -2),
+        (lambda w, x: jax.nn.relu(x @ w.T).sum(), -1),
+    ]:
+        broken = report(loss, w, x)
+        assert (broken.rows[0].feature_axis, found(broken)) == (axis, [("dead", 0)])
+    assert found(report(lambda x: jax.nn.relu(x @ w.T).sum(), x)) == [("dead", 0)]
+
+
+def test_a_bias_tells_the_features_where_argnums_holds_the_data():
+    broken = report(lambda x: jax.nn.relu(WEIGHTS[0] @ x.T + HALF_DEAD[:, None]).sum(), X)
+    assert (broken.rows[0].feature_axis, found(broken)) == (-2, [("dead", 0)])
+
+
+def _hidden(x):
+    return jax.nn.relu(jax.nn.relu(x @ WEIGHTS[0]) @ WEIGHTS[1])
+
+
+SMALL_BRANCHES = {
+    "after": lambda x: (h := _hidden(x)).var() + 1e-6 * jnp.tanh(h).mean(),
+    "beside": lambda x: mlp(x) + 1e-6 * jnp.tanh(x).mean(),
+    "before": lambda x: 1e-9 * jnp.tanh(jax.nn.relu(x)).sum() + mlp(x),
+    "residual": lambda x: ((h := _hidden(x)) + 1e-7 * jnp.tanh(jnp.tanh(h))).sum(),
+}
+
+
+@pytest.mark.parametrize("where", quick_first(list(SMALL_BRANCHES), 2))
+def test_a_branch_with_a_small_weight_is_no_measure_for_the_others(where):
+    healthy = report(SMALL_BRANCHES[where], X)
+    norms = [np.linalg.norm(row.grad_output) for row in healthy.rows]
+    assert max(norms) > 1e5 * min(norms) and found(healthy) == []
+
+
+def _residual(x, gains):
+    for gain, weight in zip(gains, WEIGHTS, strict=False):
+        x = x + gain * jax.nn.relu(x) @ weight
+    return jnp.mean(x * X) / np.prod(np.float32(gains)[-1:])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    quick_first(
+        [
+            lambda x: deep(x, gain=11) + 1e-6 * jnp.tanh(x).sum(),
+            lambda x: _hidden(1e6 * jax.nn.relu(x)).mean(),
+            lambda x: _residual(x, [20] * 7),
+            lambda x: _residual(x, [1, 1e8, 1]),
+        ],
+        2,
+    ),
+)
+def test_a_gradient_that_does_explode_is_still_found(loss):
+    assert "exploding" in [finding.kind for finding in report(loss, X).findings()]
+
+
+@pytest.mark.parametrize(
+    ("loss", "wanted"),
+    quick_first(
+        [
+            (mlp, []),
+            (lambda x: mlp(x, HALF_DEAD), [("dead", 1)]),
+            (lambda x: deep(x, 0.09, jnp.tanh), [("vanishing", 0)]),
+            (lambda x: deep(x, 30, jax.nn.leaky_relu, reverse=True), [("exploding", 0)]),
+            (lambda x: mlp(x, between=lambda x: jnp.log(x - 9)), [("non_finite_value", 2)]),
+            (lambda x: mlp(x, between=lambda x: x + jnp.sqrt(x - x)), [("non_finite_gradient", 1)]),
+        ],
+        3,
+    ),
+)
+def test_a_summary_has_the_findings_too(loss, wanted):
+    assert found_by_a_summary(loss, X) == wanted
+
+
+def test_a_summary_keeps_the_step_of_a_scan_at_which_units_die():
+    def loss(x):
+        return lax.map(
+            lambda bias: jax.nn.relu(x + bias), np.outer(np.float32([0, 1, 0]), HALF_DEAD)
+        ).sum()
+
+    (finding,) = jax.jit(lambda x: gradient_report(loss, x).summary())(X).findings()
+    assert "(step 1 of its scan), 16 of 32" in finding.text
+    stack = jax.jit(jax.vmap(lambda x: gradient_report(loss, x).summary()))(X[None])
+    with pytest.raises(ValueError, match=r"stack of shape \(1,\)"):
+        stack.findings()
+    assert jax.tree.map(lambda a: a[0], stack).findings() == [finding]
+    with pytest.raises(TypeError, match="summary is traced"):
+        jax.eval_shape(lambda x: gradient_report(loss, x).summary().findings(), X)
+
+
+def test_the_largest_magnitude_is_a_finite_one():
+    summary = gradient_report(lambda x: jnp.tanh(x).sum(), f32([-np.inf, -7, 3])).summary()
+    assert summary.rows[0].largest == 7 and str(summary).splitlines()[1].split()[3] == "7"
