@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxpool._hosts import equinox, keras, nnx, tracebacks
@@ -17,6 +17,10 @@ _MOST_CLOSURES = 3
 
 def models_in(parts: Sequence[Any]) -> list[Any]:
     """The modules, layers and Equinox `State`s in `parts`, or named by the functions among them."""
+    return reachable(parts, _is_model)
+
+
+def reachable(parts: Sequence[Any], is_wanted: Callable[[Any], bool]) -> list[Any]:
     found: list[Any] = []
     seen: dict[int, Any] = {}
     # What was passed comes before what is closed over, and so gives a shared module its path.
@@ -26,7 +30,7 @@ def models_in(parts: Sequence[Any]) -> list[Any]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if _is_model(value):
+        if is_wanted(value):
             found.append(value)
             continue
         pending.extendleft((each, depth) for each in _contents(value, is_passed=depth == 0)[::-1])

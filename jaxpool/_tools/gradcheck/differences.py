@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpool._sites.zeros import float_part
-from jaxpool._tools.gradcheck.float64 import float_dtypes, in_float64
+from jaxpool._tools.float64 import float_dtypes, in_float64
 
 
 class Slope(NamedTuple):

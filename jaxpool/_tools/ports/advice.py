@@ -3,7 +3,7 @@
 import os
 import re
 
-from jaxpool._tools.ports.recording import Node
+from jaxpool._tools.ports.matching import Parting
 
 _SAME = 'Pass torch\'s numbers for the padding: "SAME" can shift every window.'
 _EVAL = "The torch module is in training mode: call .eval() on it, unless the port trains too."
@@ -36,15 +36,20 @@ _BY_OPERATION = {
 }
 
 
-def describe(theirs: Node, ours: Node) -> str:
+def describe(parting: Parting) -> str:
+    theirs, ours, is_after = parting
     layer = f" in layer {theirs.place!r}" if theirs.place else ""
+    where = "after" if is_after else "at"
     return (
-        f"The first difference is at torch's {theirs.operation}{layer}, and "
+        f"The first difference is {where} torch's {theirs.operation}{layer}, and "
         f"{os.path.basename(ours.place)} in JAX."
     )
 
 
-def advice_for(theirs: Node) -> str:
+def advice_for(parting: Parting) -> str:
+    theirs = parting.theirs
+    if parting.is_after:
+        return "The port has that value too. Check what it does next, and the order of its axes."
     if theirs.is_training and re.search("batch_norm|dropout", theirs.operation):
         return _EVAL
     reads_a_mask = {parent.is_data for parent in theirs.parents} == {True, False}

@@ -1,4 +1,4 @@
-"""One result of both sides, and how to describe the difference between its two versions."""
+"""One result of both sides: whether its two versions differ, and whether by more than rounding."""
 
 import contextlib
 import dataclasses
@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxpool._arguments import dtypes
-from jaxpool._tools.ports.tolerances import Rounding, Tolerances, relative_error
+from jaxpool._tools.ports.tolerances import Tolerances, relative_error, root_mean_squares
 
-# One noisy run may leave an element almost where it was, by chance. This many do not.
-_NOISY_RUNS = 4
+# Real mistakes can go away in float64 too, so at most this share of a result is rounding.
+MOST_ROUNDING = 0.01
+
+# `compute(wide)` gives one side's arrays: in its own dtypes, or in float64.
+Compute = Callable[[bool], Sequence[np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +25,9 @@ class Compared:
     ours: np.ndarray
     theirs: np.ndarray
     tolerances: Tolerances
-    rounding: Rounding
+    # Each gives that side's version in float64, or `None` if the side cannot be widened.
+    wide_ours: Callable[[], np.ndarray | None]
+    wide_theirs: Callable[[], np.ndarray | None]
 
     @property
     def has_one_shape(self) -> bool:
@@ -30,7 +35,7 @@ class Compared:
 
     @functools.cached_property
     def excess(self) -> np.ndarray:
-        return self.tolerances.excess(self.ours, self.theirs, self.rounding)
+        return self.tolerances.excess(self.ours, self.theirs, self.wide_theirs)
 
     @property
     def differs(self) -> bool:
@@ -39,6 +44,28 @@ class Compared:
     @property
     def error(self) -> float:
         return relative_error(self.ours, self.theirs)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[float, float]:
+        """The root mean squares of the difference, and of torch's version."""
+        return root_mean_squares(self.ours, self.theirs, self.theirs)
+
+    @functools.cached_property
+    def wide_sizes(self) -> tuple[float, float] | None:
+        """The same in float64, if both sides can be widened and have one shape."""
+        if not self.has_one_shape or (theirs := self.wide_theirs()) is None:
+            return None
+        ours = self.wide_ours()
+        return None if ours is None else root_mean_squares(ours, theirs, self.theirs)
+
+    @property
+    def is_small(self) -> bool:
+        return self.sizes[0] < MOST_ROUNDING * self.sizes[1]
+
+    @property
+    def shrinks(self) -> bool:
+        """Whether the difference shrinks tenfold in float64."""
+        return self.wide_sizes is not None and 10 * self.wide_sizes[0] < self.sizes[0]
 
     def describe(self) -> str:
         """A sentence or two on the worst difference."""
@@ -59,43 +86,37 @@ class Compared:
         )
         if dtypes.is_float(theirs.dtype) and ours.dtype != theirs.dtype:
             text += f" It is {ours.dtype} in JAX, and {theirs.dtype} in torch."
+        if self.is_small and self.wide_sizes is None:
+            side = "torch_fn" if self.wide_theirs() is None else "jax_fn"
+            text += f" {side} cannot be run in float64, which would tell whether that is rounding."
         return text
 
 
-def results(
-    names: Sequence[str],
-    ours: Sequence[np.ndarray],
-    theirs: Sequence[np.ndarray],
-    tolerances: Tolerances,
-    with_noise: Callable[[int], Sequence[np.ndarray]],
+def compared(
+    names: Sequence[str], ours: Compute, theirs: Compute, tolerances: Tolerances
 ) -> list[Compared]:
-    """`with_noise(seed)` computes `theirs` again with noise. It is called only in doubt."""
+    """Neither side runs in float64 until a result is in doubt."""
 
     @functools.cache
-    def noisy_runs() -> list[Sequence[np.ndarray]]:
-        runs = []
-        for seed in range(_NOISY_RUNS):
-            # Noise may take a function out of its domain. That run then excuses nothing.
-            with contextlib.suppress(Exception):
-                runs.append(with_noise(seed))
-        return [run for run in runs if [a.shape for a in run] == [a.shape for a in theirs]]
+    def widened(compute: Compute) -> Sequence[np.ndarray | None]:
+        # A side may refuse float64 in many ways: with a callback, a script or a device, say.
+        with contextlib.suppress(Exception):
+            arrays = compute(True)
+            if [a.shape for a in arrays] == [b.shape for _, b in pairs]:
+                return arrays
+        return [None] * len(names)
 
-    def rounding(position: int) -> np.ndarray:
-        exact = theirs[position].astype(float)
-        largest = np.zeros_like(exact)
-        for run in noisy_runs():
-            with np.errstate(invalid="ignore"):
-                moved = np.abs(run[position].astype(float) - exact)
-            largest = np.maximum(largest, np.where(np.isfinite(moved), moved, 0))
-        return 2 * largest
+    def wide(compute: Compute, position: int) -> Callable[[], np.ndarray | None]:
+        return lambda: widened(compute)[position]
 
+    pairs = list(zip(ours(False), theirs(False), strict=True))
     return [
-        Compared(name, a, b, tolerances, functools.partial(rounding, position))
-        for position, (name, a, b) in enumerate(zip(names, ours, theirs, strict=True))
+        Compared(name, *pair, tolerances, wide(ours, position), wide(theirs, position))
+        for position, (name, pair) in enumerate(zip(names, pairs, strict=True))
     ]
 
 
-def first_differing(found: Sequence[Compared]) -> Compared | None:
-    """A difference in shape comes first, since it explains any other."""
-    by_shape = sorted(found, key=lambda result: result.has_one_shape)
-    return next((result for result in by_shape if result.differs), None)
+def differing(found: Sequence[Compared]) -> list[Compared]:
+    """A difference in shape explains any other, so it comes first. Rounding comes last."""
+    wrong = [result for result in found if not result.has_one_shape]
+    return wrong or sorted((r for r in found if r.differs), key=lambda result: result.shrinks)

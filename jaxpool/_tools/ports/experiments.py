@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxpool._tools.ports.differences import Compared, first_differing, results
+from jaxpool._arguments import dtypes
+from jaxpool._tools.ports.differences import MOST_ROUNDING, Compared, compared, differing
 from jaxpool._tools.ports.inputs import (
     Inputs,
     data_positions,
@@ -18,18 +20,23 @@ from jaxpool._tools.ports.inputs import (
     widened,
 )
 from jaxpool._tools.ports.jax_side import JaxSide, TracedSide
-from jaxpool._tools.ports.matching import Matching
 from jaxpool._tools.ports.outputs import Keys, output_name
 from jaxpool._tools.ports.pairing import Pairs, pair_nodes, torchs_values
 from jaxpool._tools.ports.recording import Node
-from jaxpool._tools.ports.tolerances import Tolerances
+from jaxpool._tools.ports.tolerances import Tolerances, relative_error
 from jaxpool._tools.ports.torch_side import TorchSide
 
 # Shifted windows often hold the same maximum by chance, so a place must agree this many times.
 _SAMPLES_PER_PLACE = 64
-# An error in a node is not blamed for one more than this many times as large in an output, or in a
-# gradient. The second is strict, since a gradient can differ with no error in any node.
-_OUTPUT_GAIN, _GRADIENT_GAIN = 1000, 10
+
+
+class Paired(NamedTuple):
+    """A recording of both sides."""
+
+    pairs: Pairs
+    ours: list[Node]
+    # torch's node for each output.
+    returned: list[Node | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,76 +53,109 @@ class Experiment:
     def torchs_outputs(self) -> dict[Keys, np.ndarray]:
         return self.torch.outputs(self.inputs)
 
+    @functools.cached_property
+    def _as_declared(self) -> tuple[JaxSide, list[np.ndarray]]:
+        side = JaxSide(self.jax_fn, self.channels_last, list(self.torchs_outputs))
+        return side, side.outputs(self.inputs, wide=False)
+
+    @functools.cached_property
+    def unmoved(self) -> list[Keys]:
+        """The outputs that have torch's layout in spite of `channels_last`, as tokens do."""
+        pairs = zip(self.torchs_outputs.items(), self._as_declared[1], strict=True)
+        return [
+            path
+            for (path, theirs), ours in pairs
+            if self.channels_last and ours.ndim > 2
+            if 10 * relative_error(np.moveaxis(ours, 1, -1), theirs) < relative_error(ours, theirs)
+        ]
+
     @property
     def _jax(self) -> JaxSide:
-        return JaxSide(self.jax_fn, self.channels_last, list(self.torchs_outputs))
+        return self._as_declared[0]._replace(unmoved=self.unmoved)
 
     @functools.cached_property
     def outputs(self) -> list[Compared]:
-        return results(
-            list(map(output_name, self.torchs_outputs)),
-            self._jax.outputs(self.inputs),
-            list(self.torchs_outputs.values()),
-            self.tolerances,
-            lambda seed: list(self.torch.outputs(self.inputs, seed).values()),
-        )
+        def ours(wide: bool) -> list[np.ndarray]:
+            if wide or self.unmoved:
+                return self._jax.outputs(self.inputs, wide)
+            return self._as_declared[1]
+
+        def theirs(wide: bool) -> list[np.ndarray]:
+            by_path = self.torch.outputs(self.inputs, wide) if wide else self.torchs_outputs
+            return list(by_path.values())
+
+        return compared(list(map(output_name, self.torchs_outputs)), ours, theirs, self.tolerances)
+
+    @functools.cached_property
+    def _cotangents(self) -> dict[Keys, np.ndarray]:
+        # Multiples of 1/8 are exact in every float dtype, so both sides get the same cotangent.
+        rng = np.random.default_rng(0)
+        return {
+            path: np.asarray(rng.integers(4, 17, y.shape) / 8, np.float32)
+            for path, y in self.torchs_outputs.items()
+            if dtypes.is_float(y.dtype) and float_positions(self.inputs)
+        }
 
     @functools.cached_property
     def gradients(self) -> list[Compared]:
-        return self._gradients(self._jax)
+        """Of each output by itself, in each float input, so that none can hide another."""
+        names = [
+            f"gradient in {input_name(position)}"
+            + f" of {output_name(path)}" * (len(self._cotangents) > 1)
+            for path in self._cotangents
+            for position in float_positions(self.inputs)
+        ]
+        ours = functools.partial(self._jax.gradients, self.inputs, self._cotangents)
+        theirs = functools.partial(self.torch.gradients, self.inputs, self._cotangents)
+        return compared(names, ours, theirs, self.tolerances) if names else []
 
     def gradients_at_torchs_values(self) -> list[Compared]:
         """The gradients, once each JAX node that matches one of torch's has torch's exact value.
 
         Rounding then cannot decide a tie or a kink differently on the two sides.
         """
-        if self._traced is None:
+        if self.traced is None:
             return self.gradients
-        return self._gradients(self._traced.with_values(torchs_values(self._pairs)))
+        side = self.traced.with_values(torchs_values(self.paired(wide=False).pairs))
+        again = side.gradients(self.inputs, self._cotangents, wide=False)
+        pairs = zip(self.gradients, again, strict=True)
+        return [dataclasses.replace(gradient, ours=ours) for gradient, ours in pairs]
 
-    def _gradients(self, side: JaxSide) -> list[Compared]:
-        positions, rng = float_positions(self.inputs), np.random.default_rng(0)
-        if not positions:
-            return []
-        # Multiples of 1/8 are exact in every float dtype, so both sides get the same cotangent.
-        cotangents = [
-            np.asarray(rng.integers(4, 17, y.shape) / 8, np.float32)
-            for y in self.torchs_outputs.values()
-        ]
-        in_torch = functools.partial(self.torch.gradients, self.inputs, cotangents)
-        names = [f"gradient in {input_name(position)}" for position in positions]
-        ours = side.gradients(self.inputs, cotangents)
-        return results(names, ours, in_torch(), self.tolerances, in_torch)
+    def wrong(self, results: list[Compared]) -> list[Compared]:
+        """The results that differ by more than rounding explains."""
+        return [result for result in differing(results) if not self._is_rounding(result, results)]
+
+    def _is_rounding(self, result: Compared, results: list[Compared]) -> bool:
+        is_final = self.tolerances != (None, None) or not dtypes.is_float(result.theirs.dtype)
+        if is_final or result.wide_sizes is None or not result.shrinks or self.port_is_narrower:
+            return False
+        difference, size = result.sizes
+        if 1000 * result.wide_sizes[1] < difference:
+            # It is 0 in exact arithmetic, as the mean of a normalised array is. So it has no size.
+            size = max(other.sizes[1] for other in results if other.theirs.size) / 1000
+        return difference < MOST_ROUNDING * size
 
     @functools.cached_property
-    def _traced(self) -> TracedSide | None:
+    def port_is_narrower(self) -> bool:
+        return self.traced is not None and self.ports_epsilon > self.torchs_epsilon
+
+    @functools.cached_property
+    def ports_epsilon(self) -> float:
+        return float(jnp.finfo(self.traced.coarsest()).eps) if self.traced else 0.0
+
+    @functools.cached_property
+    def torchs_epsilon(self) -> float:
+        return self.torch.epsilon(self.inputs)
+
+    @functools.cached_property
+    def traced(self) -> TracedSide | None:
         return self._jax.traced(self.inputs)
 
-    @functools.cached_property
-    def _torchs_nodes(self) -> tuple[list[Node], list[Node | None]]:
-        return self.torch.nodes(self.inputs)
-
-    @functools.cached_property
-    def _pairs(self) -> Pairs:
-        ours = self._traced.nodes if self._traced else []
-        return pair_nodes(self._torchs_nodes[0], ours, self.tolerances)
-
-    def origin_of(self, output: Compared) -> tuple[Node, Node] | None:
-        """The torch node and the JAX node at which the outputs start to differ."""
-        if self._traced is None:
-            return None
-        returned = zip(self._torchs_nodes[1], self.outputs, strict=True)
-        wrong = [node for node, result in returned if node and result.differs]
-        matching = Matching(self._pairs, self._traced.nodes, output.error / _OUTPUT_GAIN)
-        return matching.first_difference(wrong)
-
-    def drift_behind(self, gradient: Compared) -> tuple[Node, Node] | None:
-        """Where values part within the tolerance, by enough to explain the gradient's error."""
-        if self._traced is None:
-            return None
-        matching = Matching(self._pairs, self._traced.nodes, gradient.error / _GRADIENT_GAIN)
-        nodes = matching.first_difference([n for n in self._torchs_nodes[1] if n and n.is_data])
-        return nodes if nodes and nodes[0] in matching.drifted else None
+    def paired(self, *, wide: bool) -> Paired:
+        """This is not cached, since a large model's recording takes gigabytes."""
+        theirs, returned = self.torch.nodes(self.inputs, wide)
+        ours = self.traced.nodes(wide) if self.traced else []
+        return Paired(pair_nodes(theirs, ours, self.tolerances), ours, returned)
 
     def other_layout_agrees(self) -> bool:
         if all(array.ndim < 3 for array in (*self.inputs, *self.torchs_outputs.values())):
@@ -124,7 +164,7 @@ class Experiment:
         with contextlib.suppress(Exception):
             other = dataclasses.replace(self, channels_last=not self.channels_last)
             is_finite = any(np.isfinite(result.theirs).any() for result in other.outputs)
-            return is_finite and first_differing(other.outputs) is None
+            return is_finite and not other.wrong(other.outputs)
         return False
 
     def middles_agree(self, output: Compared) -> bool:
@@ -148,26 +188,20 @@ class Experiment:
             return bool(agreed.any())
         return False
 
-    @property
-    def _has_half_floats(self) -> bool:
-        return any(self.inputs[i].dtype.itemsize < 4 for i in float_positions(self.inputs))
-
-    def gradients_agree_in_float32(self) -> bool:
-        """False if the inputs are not half floats."""
-        return self._has_half_floats and self._gradients_agree_on(widened(self.inputs))
-
-    def jittered_gradients_agree(self) -> bool:
+    def jittered_gradients_agree(self, gradient: Compared) -> bool:
+        """They may still differ by rounding, unless `gradient` itself may differ only by that."""
+        allowed = 0 if gradient.shrinks else min(gradient.error, 1) / 1000
         # Half floats have too few values to break every tie, so try float32 first.
-        starts = [widened(self.inputs), self.inputs] if self._has_half_floats else [self.inputs]
+        has_halves = any(self.inputs[i].dtype.itemsize < 4 for i in float_positions(self.inputs))
+        starts = [widened(self.inputs)] * (has_halves and not gradient.shrinks) + [self.inputs]
         rng = np.random.default_rng(0)
-        return any(self._gradients_agree_on(jittered(x, rng)) for x in starts for _ in range(3))
-
-    def _gradients_agree_on(self, inputs: Inputs) -> bool:
-        # A function may refuse float32, or values that it was not given.
-        with contextlib.suppress(Exception):
-            found = self._on(inputs).gradients_at_torchs_values()
-            is_finite = any(np.isfinite(result.theirs).any() for result in found)
-            return is_finite and first_differing(found) is None
+        for other in (self._on(jittered(x, rng)) for x in starts for _ in range(3)):
+            # A function may refuse float32, or values that it was not given.
+            with contextlib.suppress(Exception):
+                found = other.gradients_at_torchs_values()
+                differ = any(result.differs and not result.error < allowed for result in found)
+                if not differ and any(np.isfinite(result.theirs).any() for result in found):
+                    return True
         return False
 
     def _on(self, inputs: Inputs) -> "Experiment":

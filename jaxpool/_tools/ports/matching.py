@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -13,7 +14,7 @@ from jaxpool._tools.ports.recording import Node
 # Each has the words that mark the same operation in the names of JAX's functions.
 _NEAR_IDENTITIES = {"norm": ("norm", "mean", "var"), "dropout": ("drop", "where", "select")}
 # Rounding explains an error of this many epsilons, or of this many times that of the operands.
-_EPSILONS, _GROWTH = 16, 10
+EPSILONS, _GROWTH = 16, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,18 +33,32 @@ class FirstDifference(metaclass=Stored):
     source: str
 
 
+class Parting(NamedTuple):
+    """The torch node at which the two sides part, and its JAX version."""
+
+    theirs: Node
+    ours: Node
+    # Whether `theirs` is torch's last node and has a match, so that the port is wrong after it.
+    is_after: bool = False
+
+
 class Matching:
     """The pairs of nodes whose errors are `negligible`, or are explained by rounding.
 
     A small mistake, such as a wrong epsilon, can stay within the tolerance for many layers. It
-    shows where it is made, as a jump in the error.
+    shows where it is made, as a jump in the error. A `floor` takes the place of the rounding that
+    each pair's dtypes explain.
     """
 
-    def __init__(self, pairs: Pairs, ours: list[Node], negligible: float) -> None:
+    def __init__(
+        self, pairs: Pairs, ours: list[Node], negligible: float, floor: float | None
+    ) -> None:
         self._theirs, self._ours = list(pairs), ours
         self._matches: dict[Node, set[Node]] = {}
         # The torch nodes that agree within the tolerance, but whose error jumped.
         self.drifted: set[Node] = set()
+        # For each torch node, the largest error among its ancestors.
+        self.inherited: dict[Node, float] = {}
         rounding: dict[Node, float] = {}
         for node, matches in pairs.items():
             inherited = max((rounding[parent] for parent in node.parents), default=0.0)
@@ -51,20 +66,21 @@ class Matching:
             errors = {
                 other: match.error
                 for other, match in matches.items()
-                if match.error <= max(limit, _EPSILONS * _epsilon(node, other))
+                if match.error <= max(limit, floor or EPSILONS * _epsilon(node, other))
             }
-            self._matches[node] = set(errors)
+            self._matches[node], self.inherited[node] = set(errors), inherited
             rounding[node] = max(inherited, min(errors.values(), default=0.0))
             if matches and not errors:
                 self.drifted.add(node)
 
-    def first_difference(self, outputs: Sequence[Node]) -> tuple[Node, Node] | None:
+    def first_difference(self, outputs: Sequence[Node]) -> Parting | None:
         """The first torch node that leads to `outputs` and has no match, and its JAX version."""
         needed = _with_ancestors(self._theirs, outputs)
         lost = _lost(self._theirs, {node for node in needed if self._matches[node]})
         ours_lost = _lost(self._ours, set().union(*self._matches.values()))
 
         theirs = next((node for node in lost if node in needed), None)
+        is_after = theirs is None
         if theirs is None:
             # The port does more after torch's last node, or only returns it in another shape.
             theirs = next((node for node in outputs if node.parents), None)
@@ -78,11 +94,13 @@ class Matching:
         ours = next(iter([*readers, *last_right, *ours_lost, *computed]), None)
         if theirs is None or ours is None:
             return None
+        if is_after:
+            return Parting(theirs, ours, is_after)
         # A JAX norm or dropout that changes almost nothing matches the input of torch's operation.
         for node in last_right:
             if inputs.intersection(node.parents) and _may_be_idle_version(node, theirs):
-                return theirs, node
-        return self._near_identity(theirs, ours) or theirs, ours
+                return Parting(theirs, node)
+        return Parting(self._near_identity(theirs, ours) or theirs, ours)
 
     def _matches_before(self, node: Node) -> set[Node]:
         """The JAX nodes that match the nearest ancestors of `node` that are data."""

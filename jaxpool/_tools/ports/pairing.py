@@ -45,7 +45,18 @@ def pair_nodes(theirs: list[Node], ours: list[Node], tolerances: Tolerances) -> 
         for its_fingerprint, other in itertools.islice(nearby, _CANDIDATES):
             if match := _match(other.value, node.value, (its_fingerprint, fingerprint), tolerances):
                 pairs[node][other] = match
+            # A match costs far more than a miss, and in a loop that settles every try is one.
+            if len(pairs[node]) == _COPIES:
+                break
     return pairs
+
+
+def least_error(theirs: Node, ours: list[Node]) -> float:
+    """How near the likeliest JAX nodes come to a torch node, within the tolerance or not."""
+    value, index = theirs.value, _Index([n for n in ours if n.value.size == theirs.value.size])
+    nearby = itertools.islice(index.nearest_first(value.size, _fingerprint(value), 0), _COPIES)
+    layouts = ((n.value, moved) for _, n in nearby for moved in _layouts(value, n.value.shape))
+    return min((relative_error(a, b.reshape(a.shape)) for a, b in layouts), default=np.inf)
 
 
 def torchs_values(pairs: Pairs) -> dict[int, np.ndarray]:

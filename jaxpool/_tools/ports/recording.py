@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxpool._hosts import jaxprs, tracebacks
 from jaxpool._hosts.interpreter import Interpreter, Step, can_unroll
 from jaxpool._hosts.jaxprs import Program
 from jaxpool._sites.replay import as_it_was
+from jaxpool._tools.float64 import Widening
 from jaxpool._tools.ports.inputs import Inputs, data_positions, from_tensor
 from jaxpool._tools.ports.torch_state import intercepting, tensors_in
 
@@ -43,11 +45,12 @@ class _Recording:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        # The arrays are kept, so that no other takes their identity.
+        # By identity. The reference shows whether another array has taken that since.
         self._latest: dict[int, tuple[Node, Any]] = {}
 
     def node_of(self, array: Any) -> Node | None:
-        return self._latest.get(id(array), (None,))[0]
+        node, reference = self._latest.get(id(array), (None, None))
+        return node if reference and reference() is array else None
 
     def nodes_of(self, arrays: Sequence[Any]) -> tuple[Node, ...]:
         return tuple(filter(None, map(self.node_of, arrays)))
@@ -65,7 +68,7 @@ class _Recording:
 
     def _add(self, array: Any, node: Node) -> None:
         self.nodes.append(node)
-        self._latest[id(array)] = node, array
+        self._latest[id(array)] = node, weakref.ref(array)
 
 
 class TorchRecorder:
@@ -125,8 +128,9 @@ Watch = Callable[[int, Step, list[Any], Any], Any]
 class Watching(Interpreter):
     """Shows every result to `watch`, with scans and branches unrolled. It can be differentiated."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, *, wide: bool = False) -> None:
         self._watch, self._numbers = watch, itertools.count()
+        self._widening = Widening(with_constants=True) if wide else None
 
     def at(self, step: Step, operands: list[Any]) -> list[Any]:
         eqn = step.eqn
@@ -134,13 +138,15 @@ class Watching(Interpreter):
         # Other values could change how often a `while` runs, and so the numbers of later results.
         if can_unroll(eqn) and not is_one_node and eqn.primitive.name != "while":
             return self.unroll(step, operands)
-        return [self.moved(step, operands, y) for y in as_it_was(eqn, operands)]
+        results = self._widening.at(step, operands) if self._widening else as_it_was(eqn, operands)
+        return [self.moved(step, operands, y) for y in results]
 
     def moved(self, step: Step, sources: list[Any], array: Any) -> Any:
         return self._watch(next(self._numbers), step, sources, array)
 
 
-def jax_nodes(program: Program, inputs: Sequence[Any]) -> list[Node]:
+def jax_nodes(program: Program, inputs: Sequence[Any], rounded_to: Any = None) -> list[Node]:
+    """With a dtype in `rounded_to`, it runs in float64, and only the nodes' values are rounded."""
     graph, caller = _Recording(), source_info_util.current().traceback
     graph.add_inputs(inputs, list(map(np.asarray, inputs)))
 
@@ -148,9 +154,10 @@ def jax_nodes(program: Program, inputs: Sequence[Any]) -> list[Node]:
         parents = graph.nodes_of(operands)
         if parents and not graph.node_of(y) and _holds_numbers(y):
             calls = [eqn.source_info.traceback for eqn in step.chain]
+            value = np.asarray(y)
             graph.add(
                 y,
-                np.asarray(y),
+                value.astype(rounded_to) if rounded_to and value.dtype == float else value,
                 parents,
                 operation=jaxprs.jit_name(step.eqn) or step.eqn.primitive.name,
                 place=tracebacks.line_among(calls, caller),
@@ -159,7 +166,8 @@ def jax_nodes(program: Program, inputs: Sequence[Any]) -> list[Node]:
             )
         return y
 
-    Watching(record).run(program, inputs)
+    with jax.enable_x64(bool(rounded_to) or jax.enable_x64.value), np.errstate(over="ignore"):
+        Watching(record, wide=bool(rounded_to)).run(program, inputs)
     return graph.nodes
 
 

@@ -19,12 +19,11 @@ _DEFAULTS: dict[np.dtype, tuple[float, float]] = {
 # In a result, only elements up to this size loosen the tolerance of the others. Some must: where
 # `tanh` saturates, its gradient `1 - y**2` carries the rounding of 1, however small it is.
 _ORDINARY = 10
-# In an intermediate array, a larger element counts for at most this many times the median.
+# Elsewhere, a larger element counts for at most this many times the median.
 _OUTLIER = 100
 _MEDIAN_SAMPLE = 4096
-
-# Measures, for each element of torch's array, how far rounding could move it.
-Rounding = Callable[[], np.ndarray]
+# A port may round this many times as much as torch does.
+_MARGIN = 4
 
 
 def _defaults(dtype: np.dtype) -> tuple[float, float]:
@@ -57,6 +56,23 @@ def _distance(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return np.where(is_same, 0, np.where(np.isnan(distance), np.inf, distance))
 
 
+def root_mean_squares(
+    ours: np.ndarray, theirs: np.ndarray, like: np.ndarray
+) -> tuple[float, float]:
+    """Of the difference, and of `theirs`. Outliers in `like`, such as masks, are scaled down."""
+    sizes = _sizes(like)
+    weights = np.minimum(1, _largest_usual(sizes) / np.maximum(sizes, 1))
+    with np.errstate(over="ignore"):
+        difference, size = (
+            np.sqrt(np.mean((weights * a) ** 2)) for a in (_distance(ours, theirs), _sizes(theirs))
+        )
+    return float(difference), float(size)
+
+
+def _largest_usual(sizes: np.ndarray) -> float:
+    return max(_OUTLIER * _median(sizes), _ORDINARY)
+
+
 def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     """The root mean square of each difference over its element's size plus the usual size."""
     if ours.shape != theirs.shape:
@@ -87,27 +103,31 @@ class Tolerances(NamedTuple):
     def relative(self, dtype: np.dtype) -> float:
         return _defaults(dtype)[0] if self.rtol is None else self.rtol
 
-    def excess(self, ours: np.ndarray, theirs: np.ndarray, rounding: Rounding) -> np.ndarray:
-        """How far each element of a result is past its tolerance; not positive where it agrees."""
+    def excess(self, ours: np.ndarray, theirs: np.ndarray, exact: Callable[[], Any]) -> np.ndarray:
+        """How far each element of a result is past its tolerance; not positive where it agrees.
+
+        `exact()` gives torch's result in float64, or `None`.
+        """
         distance, sizes, share = _distance(ours, theirs), _sizes(theirs), _defaults(theirs.dtype)[1]
         if not share:
             return distance
-        beyond = distance - self.relative(theirs.dtype) * sizes
+        relative = self.relative(theirs.dtype) * sizes
+        beyond = distance - relative
         if self.atol is not None:
             return beyond - self.atol
         # A small element may be what is left of large terms, and carry their rounding, or may
-        # merely lie beside large elements. Values cannot tell which, so in doubt it is measured.
+        # merely lie beside large elements. Values cannot tell which, but torch's own rounding can.
         least = share * sizes.max(initial=0, where=sizes <= _ORDINARY)
         most = share * sizes.max(initial=0)
-        if least < beyond.max(initial=0) <= most:
-            return beyond - np.clip(rounding(), least, most)
-        return beyond - most
+        if not least < beyond.max(initial=0) <= most:
+            return beyond - most
+        with np.errstate(invalid="ignore"):
+            own = 0 if (wide := exact()) is None else _sizes(theirs - wide)
+        return beyond - np.clip(np.max(_MARGIN * own - relative), least, most)
 
     def match(self, ours: np.ndarray, theirs: np.ndarray) -> bool:
         """Whether two intermediate arrays agree. The user's `atol` suits only the outputs."""
         sizes = _sizes(theirs)
         coarser = max(ours.dtype, theirs.dtype, key=_defaults)
-        atol = _defaults(coarser)[1] * min(
-            sizes.max(initial=0), max(_OUTLIER * _median(sizes), _ORDINARY)
-        )
+        atol = _defaults(coarser)[1] * min(sizes.max(initial=0), _largest_usual(sizes))
         return bool((_distance(ours, theirs) <= atol + self.relative(coarser) * sizes).all())

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxpool._sites.models import reachable
 from jaxpool._tools.ports.inputs import is_tensor
 
 
@@ -15,6 +16,25 @@ def tensors_in(tree: Any) -> list[Any]:
         parts = tree.values() if isinstance(tree, dict) else tree
         return [tensor for part in parts for tensor in tensors_in(part)]
     return [tree] if is_tensor(tree) else []
+
+
+def mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """`fn` of each argument or result of a torch operation, in the same plain containers."""
+    if type(tree) is dict:
+        return {key: mapped(fn, part) for key, part in tree.items()}
+    return (
+        type(tree)(mapped(fn, part) for part in tree) if type(tree) in (list, tuple) else fn(tree)
+    )
+
+
+def modules_of(torch: Any, fn: Any) -> list[Any]:
+    """The modules that `fn` is, belongs to, or closes over."""
+    kinds = torch.nn.Module, torch.ScriptMethod
+    attributes = getattr(getattr(fn, "__self__", fn), "__dict__", {})
+    found = reachable([fn, *attributes.values()], lambda value: isinstance(value, kinds))
+    # A scripted method knows only the C++ side of its module.
+    wrap = torch.jit._recursive.wrap_cpp_module
+    return [wrap(each.owner) if isinstance(each, torch.ScriptMethod) else each for each in found]
 
 
 def intercepting(torch: Any, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
@@ -35,7 +55,8 @@ class Undo(contextlib.ExitStack):
         self._torch = torch
         # By identity, the objects that are saved already, and the tensors that are not the user's.
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._ordinary_copies: dict[int, tuple[Any, Any]] = {}
+        # By identity: a tensor that operations may not get, and the one that they get instead.
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
     def copy_if_possible(self, fn: Any) -> Any:
         """A copy also protects state in plain Python objects, which `watching` does not see."""
@@ -58,8 +79,8 @@ class Undo(contextlib.ExitStack):
             hooks.register_module_forward_pre_hook(lambda module, _: self._save_module(module)),
         ):
             # A method, such as `model.encode`, runs no hook of its own module.
-            if isinstance(owner := getattr(fn, "__self__", None), torch.nn.Module):
-                self._save_module(owner)
+            for module in modules_of(torch, fn):
+                self._save_module(module)
             yield
 
     def _is_new(self, value: Any) -> bool:
@@ -73,18 +94,15 @@ class Undo(contextlib.ExitStack):
                 self.callback(value.set_state, value.get_state())
         for tensor in filter(self._is_new, tensors_in((args, kwargs))):
             self._save_tensor(tensor)
-        if self._ordinary_copies:
-            args, kwargs = self._with_copies((args, kwargs))
-        result = operation(*args, **kwargs)
+        if not self._stand_ins:
+            result = operation(*args, **kwargs)
+        else:
+            given = mapped(lambda a: self._stand_ins.get(id(a), (a, a))[1], (args, kwargs))
+            result = operation(*given[0], **given[1])
+            # An operation in place returns its operand, which the caller may store.
+            result = args[0] if args and result is given[0][0] else result
         self._known.update({id(tensor): tensor for tensor in tensors_in(result)})
         return result
-
-    def _with_copies(self, tree: Any) -> Any:
-        if type(tree) is dict:
-            return {key: self._with_copies(part) for key, part in tree.items()}
-        if type(tree) in (list, tuple):
-            return type(tree)(map(self._with_copies, tree))
-        return self._ordinary_copies.get(id(tree), (tree, tree))[1]
 
     def _save_tensor(self, tensor: Any) -> None:
         torch = self._torch
@@ -92,7 +110,16 @@ class Undo(contextlib.ExitStack):
             return
         if tensor.is_inference():
             # Made under `inference_mode`, it cannot be saved for the backward pass.
-            self._ordinary_copies[id(tensor)] = tensor, tensor.detach().clone()
+            self._stand_ins[id(tensor)] = tensor, tensor.detach().clone()
+            return
+        if tensor.requires_grad:
+            self.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
+        elif (base := tensor._base) is not None:
+            # Once written, a view could not be detached from the graph again. Its base can.
+            self._stand_ins[id(tensor)] = tensor, tensor.view_as(tensor)
+            if self._is_new(base):
+                self._save_tensor(base)
             return
         # A sparse tensor, or one inside a transform of `torch.func`, has no memory to restore.
         with contextlib.suppress(RuntimeError):
@@ -112,8 +139,10 @@ class Undo(contextlib.ExitStack):
                 if isinstance(holder, dict | list):
                     self.callback(_restore_contents, holder, copy.copy(holder))
             # TorchScript's operations are not intercepted, so show its buffers to `_run`.
-            for buffer in module.buffers(recurse=False):
+            for name, buffer in module.named_buffers(recurse=False):
                 buffer.dim()
+                if isinstance(module, self._torch.jit.ScriptModule):
+                    self.callback(setattr, module, name, buffer)
 
 
 def _restore_tensor(tensor: Any, storage: Any, values: Any) -> None:

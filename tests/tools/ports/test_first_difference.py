@@ -213,8 +213,16 @@ def test_a_mistake_inside_or_after_a_scan_over_the_input(torch, reverse):
     assert after.first_difference.operation == "exp"
 
 
+def unrolled(xs):
+    state = jnp.zeros(8)
+    for step in range(len(xs)):
+        state = jnp.tanh(state @ WEIGHT + xs[step])
+    return state[None]
+
+
+@pytest.mark.parametrize("loop", quick_first([unrolled, recurrence]))
 @pytest.mark.parametrize("settles", quick_first([True, False]))
-def test_a_recurrent_network_costs_the_same_for_each_step(torch, settles):
+def test_a_recurrent_network_costs_the_same_for_each_step(torch, settles, loop):
     def theirs(xs):
         return torch_recurrence(torch, xs)[-1].exp()
 
@@ -222,12 +230,12 @@ def test_a_recurrent_network_costs_the_same_for_each_step(torch, settles):
         # On a constant input the state settles, and then every step matches every other.
         xs = np.ones((length, 8), np.float32) if settles else normal((length, 8))
         with mock.patch.object(pairing, "_match", wraps=pairing._match) as match:
-            result = compare_with_torch(theirs, lambda xs: jnp.sin(recurrence(xs)[-1]), xs)
+            result = compare_with_torch(theirs, lambda xs: jnp.sin(loop(xs)[-1]), xs)
         assert result.first_difference.operation == "exp"
         return match.call_count
 
-    # Were every pair of steps tried, three times the steps would take nine times the tries.
-    assert 0 < tries(90) < 4 * tries(30)
+    # Were every pair of steps tried, five times the steps would take 25 times the tries.
+    assert 0 < tries(150) < 6 * tries(30)
 
 
 def test_a_port_that_cannot_be_traced_is_still_judged(torch):

@@ -74,6 +74,22 @@ def test_channels_last_moves_every_input_of_three_or_more_axes(torch):
     assert compare_with_torch(theirs, port, *inputs).cause == "layout"
 
 
+@pytest.mark.parametrize("length", [5, 3], ids=["oblong", "square"])
+def test_tokens_may_come_in_torchs_layout_from_channels_last_input(torch, length):
+    def theirs(x):
+        return torch.layer_norm(x.transpose(1, 2), [3])
+
+    def port(x):
+        return jax.nn.standardize(x, epsilon=1e-5, algorithm="stable")
+
+    x = normal((2, 3, length))
+    right = compare_with_torch(theirs, port, x, channels_last=True)
+    assert right and "output is not channels-last" in right.message
+    flat = compare_with_torch(theirs, lambda x: port(x).ravel(), x, channels_last=True)
+    assert flat.cause == "shape" and "after torch's layer_norm" in flat.message
+    assert "epsilon" not in flat.message
+
+
 def test_a_python_number_is_an_input(torch):
     assert compare_with_torch(lambda x, a, n: x * a + n, lambda x, a, n: x * a + n, X, 0.1, 3)
 

@@ -87,7 +87,7 @@ def test_an_agreement_says_what_is_nan_or_zero_on_both_sides(torch):
 
 def test_a_port_in_a_narrower_dtype_does_not_get_its_tolerance(torch):
     result = compare_with_torch(torch.sin, lambda x: jnp.sin(x).astype(jnp.bfloat16), X)
-    assert result.cause == "values" and "bfloat16 in JAX, and float32 in torch" in result.message
+    assert result.cause == "rounding" and "bfloat16 in JAX, and float32 in torch" in result.message
 
 
 def test_integers_must_be_equal_however_large(torch):

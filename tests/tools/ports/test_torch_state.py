@@ -2,7 +2,11 @@
 
 import copy
 import functools
+import importlib
+import subprocess
+import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -50,17 +54,21 @@ def test_a_module_that_cannot_be_copied(torch):
     assert layer.weight is weight and layer.weight_v.grad is None
 
 
-@pytest.mark.parametrize("how", ["closure", "forward", "functional", "partial", "script"])
+@pytest.mark.parametrize(
+    "how", ["closure", "forward", "functional", "partial", "script", "script method", "its closure"]
+)
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
 def test_batch_statistics_stay_however_the_layer_is_reached(torch, how):
     norm = torch.nn.BatchNorm1d(3)
-    norm = torch.jit.script(norm) if how == "script" else norm
+    norm = torch.jit.script(norm) if how in ("script", "script method", "its closure") else norm
     statistics = {"running_mean": norm.running_mean, "running_var": norm.running_var}
     functional = functools.partial(torch.nn.functional.batch_norm, **statistics, training=True)
     theirs = {
         "forward": lambda x: norm.forward(x),
         "functional": lambda x: functional(x),
         "partial": functional,
+        "script method": norm.forward,
+        "its closure": lambda x: norm.forward(x),
     }.get(how, lambda x: norm(x))
     before = copy.deepcopy(norm.state_dict())
     assert compare_with_torch(theirs, normalized, X)
@@ -106,3 +114,77 @@ def test_random_streams_stay_where_they_were(torch):
     assert "call .eval()" in compare_with_torch(torch.nn.Dropout(), lambda x: x + 0, X).message
     for after, wanted in zip((torch.get_rng_state(), own.get_state()), before, strict=True):
         np.testing.assert_array_equal(after, wanted)
+
+
+@slow
+def test_the_precision_is_not_left_pinned_and_a_model_may_set_cudnns_flags(torch):
+    """In a new process, since nothing can unpin a setting."""
+    script = """
+import jax.numpy as jnp, jaxpool, torch
+cudnn, x = torch.backends.cudnn, jnp.ones(3)
+assert jaxpool.compare_with_torch(torch.sin, jnp.sin, x)
+before = cudnn.conv.fp32_precision
+torch.backends.fp32_precision = "ieee"
+print(before, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+torch.backends.fp32_precision = "none"
+
+def with_flags(x):
+    with cudnn.flags(enabled=False):
+        return x.sin()
+
+print(*(jaxpool.compare_with_torch(with_flags, port, x).cause for port in (jnp.sin, jnp.cos)))
+print(cudnn.allow_tf32, cudnn.fp32_precision)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.splitlines() == ["tf32 ieee ieee", "None values", "True none"]
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_a_checkpoint_leaves_no_gradient_in_the_weights(torch, use_reentrant):
+    layer, checkpoint = torch.nn.Linear(3, 2), importlib.import_module("torch.utils.checkpoint")
+    layer.bias.grad = grad = torch.ones(2)
+
+    def theirs(x):
+        return checkpoint.checkpoint(layer, x, use_reentrant=use_reentrant)
+
+    assert compare_with_torch(theirs, port_of(layer), X)
+    stopped = compare_with_torch(theirs, lambda x: port_of(layer)(jax.lax.stop_gradient(x)), X)
+    assert stopped.cause == "gradients"
+    assert layer.weight.grad is None and layer.bias.grad is grad and grad.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("read", ["base", "view"])
+def test_a_write_to_a_view_that_is_closed_over_is_undone(torch, read):
+    state = {"base": torch.zeros(2, 8, 3)}
+    view = state["view"] = state["base"][0]
+
+    def theirs(x):
+        state["view"] += 2 * x
+        return state["base"].sum(0) if read == "base" else state["view"]
+
+    assert compare_with_torch(theirs, lambda x: 2 * x, X)
+    assert state["view"] is view and not state["base"].any()
+    assert not view.requires_grad and not state["base"].requires_grad
+
+
+@pytest.mark.parametrize("how", ["module", "method", "closure", "partial", "holder"])
+def test_inputs_go_to_the_device_of_the_module(torch, how):
+    class Elsewhere(torch.nn.Linear):
+        def forward(self, x):
+            raise LookupError(x.device)
+
+    class Holder:
+        def __call__(self, x):
+            return self.layer(x)
+
+    holder = Holder()
+    holder.layer = layer = Elsewhere(3, 2, device="meta")
+    theirs = {
+        "module": layer,
+        "method": layer.forward,
+        "closure": lambda x: layer(x),
+        "partial": functools.partial(Elsewhere.forward, layer),
+        "holder": holder,
+    }[how]
+    with pytest.raises(LookupError, match="meta"):
+        compare_with_torch(theirs, jnp.sin, X)
