@@ -15,10 +15,14 @@ class Transformer(linen.Module):
 class ResNet(linen.Module):
     """The last scale of each block starts at 0."""
 
+    is_training: bool = True
+
     @linen.compact
     def __call__(self, x):
         def conv_norm(x, scale=linen.initializers.ones):
-            return linen.BatchNorm(False, scale_init=scale)(linen.Conv(16, (3, 3))(x))
+            return linen.BatchNorm(not self.is_training, scale_init=scale)(
+                linen.Conv(16, (3, 3))(x)
+            )
 
         x = linen.max_pool(linen.relu(conv_norm(x)), (3, 3), (2, 2), "SAME")
         for _ in range(4):

@@ -182,7 +182,7 @@ def test_other_dtypes_convert(dtype):
 
     x, is_wide = np.abs(tied((2, 4, 7, 2))).astype(dtype), dtype.endswith("64")
     with jax.enable_x64(is_wide):
-        model = to_onnx(pools, [spec(x.shape, dtype)], enable_double_precision=is_wide)
+        model = to_onnx(pools, [spec(x.shape, dtype)])
     assert_same(runner(model)(x), pools(x, reference))
 
 
@@ -193,6 +193,7 @@ def test_other_dtypes_convert(dtype):
         (torch_nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False), ["AveragePool"]),
         (lambda x: jaxpool.max_pool(x, 7, 2, "SAME", axes=(2, 3)), ["MaxPool"]),
         (lambda x: jaxpool.min_pool(x, 2, axes=(2, 3)), ["Neg", "MaxPool", "Neg"]),
+        (lambda x: jaxpool.sum_pool(x, 3, 2, 1, axes=(2, 3)), ["AveragePool", "Mul"]),
         (torch_nn.AdaptiveAvgPool2d(1), ["GlobalAveragePool"]),
         (torch_nn.AdaptiveMaxPool2d(1), ["GlobalMaxPool"]),
     ],
@@ -332,21 +333,88 @@ def test_a_model_with_swapped_pools_or_hooks_converts_but_its_gradient_does_not(
             to_onnx(jax.grad(wrap(lambda x: (x * x).sum())), [IMAGES])
 
 
-@pytest.mark.parametrize(
-    ("pool", "shape", "options", "message"),
-    [
-        (EVERY["fractional"], IMAGES, {}, "fractional_max_pool cannot be .* random numbers"),
-        (EVERY["median"], ("B", "H", 8, 2), {}, "median_pool cannot be .* symbolic length H"),
-        (EVERY["adaptive avg"], ("B", "H", 8, 2), {}, "adaptive_avg_pool cannot be .* symbolic"),
-        (EVERY["max 2/2"], spec(X.shape, "bfloat16"), {}, "max_pool .* bfloat16. Cast to float32"),
-        (EVERY["avg"], spec(X.shape, "int16"), {}, "avg_pool .* int16. Cast to int32"),
-        (torch_nn.AvgPool2d(2), spec(X.shape, "int32"), {}, "avg_pool .* Cast the input to a"),
-        (EVERY["segment max"], IMAGES, {"opset": 17}, "segment_max_pool .* Pass opset=18"),
-    ],
-)
-def test_what_cannot_be_converted_is_refused_by_name(pool, shape, options, message):
-    with pytest.raises((NotImplementedError, TypeError), match=message):
-        to_onnx(pool, [shape], **options)
+def _dilated_input(x):
+    return jax.lax.reduce_window(x, 0.0, jax.lax.add, (2,), (1,), [(0, 0)], (2,))
+
+
+def _two_operands(x):
+    def merge(a, b):
+        return jnp.maximum(a[0], b[0]), a[1] + b[1]
+
+    return jax.lax.reduce_window((x, x), (-np.inf, 0.0), merge, (2,), (1,), "VALID")
+
+
+def _product(x):
+    return jax.lax.reduce_window(x, 1.0, jax.lax.mul, (2,), (1,), "VALID")
+
+
+ANY_HEIGHT = ("B", "H", 8, 2)
+REFUSALS = {
+    "random": (EVERY["fractional"], IMAGES, 23, "fractional_max_pool cannot be .* random numbers"),
+    "median": (EVERY["median"], ANY_HEIGHT, 23, "median_pool cannot be .* symbolic length H"),
+    "adaptive": (EVERY["adaptive avg"], ANY_HEIGHT, 23, "adaptive_avg_pool cannot be .* symbolic"),
+    "bfloat16": (EVERY["max 2/2"], spec(X.shape, "bfloat16"), 23, "max_pool .* Cast to float32"),
+    "int16": (EVERY["avg"], spec(X.shape, "int16"), 23, "avg_pool .* int16. Cast to int32"),
+    "integer mean": (torch_nn.AvgPool2d(2), spec(X.shape, "int32"), 23, "avg_pool .* to a float"),
+    "atanh": (POOLS["gem near 0"], spec(X.shape, "float64"), 23, "gem_pool .* Pool float32"),
+    "opset": (EVERY["max 2/2"], IMAGES, 12, "max_pool .* Pass opset=13"),
+    "scatter": (EVERY["segment max"], IMAGES, 17, "segment_max_pool .* Pass opset=18"),
+    "dilated mean": (
+        lambda x: jaxpool.avg_pool(x, (2, 2), dilation=2),
+        IMAGES,
+        18,
+        "avg_pool .* Pass opset=19",
+    ),
+    "ceil_mode": (
+        lambda x: jaxpool.max_pool(x, (2, 3), (2, 2), 1, ceil_mode=True),
+        ("B", 5, 8, 2),
+        21,
+        "max_pool .* ceil_mode .* Pass opset=22",
+    ),
+    "base dilation": (_dilated_input, (8,), 23, "reduce_window cannot be .* base_dilation"),
+    "two operands": (_two_operands, (8,), 23, "reduce_window cannot be .* several operands"),
+    "product": (_product, ("T",), 23, "reduce_window cannot be .* Fix the lengths"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_what_cannot_be_converted_is_refused_by_name(name):
+    pool, shape, opset, message = REFUSALS[name]
+    with (
+        jax.enable_x64(name == "atanh"),
+        pytest.raises((NotImplementedError, TypeError), match=message),
+    ):
+        to_onnx(pool, [shape], opset=opset)
+
+
+@pytest.mark.parametrize("opset", quick_first([14, 13, 17, 21]))
+def test_an_older_opset_gives_a_valid_model(opset):
+    def pools(x, library=jaxpool):
+        return (
+            library.max_pool(x[0, ..., 0], 2, axes=(0, 1)),
+            library.avg_pool(x, (3, 3), 2, ceil_mode=True),
+            library.global_max_pool(x, (1, 2)),
+        )
+
+    assert_same(runner(to_onnx(pools, [X.shape], opset=opset))(X), pools(X, reference))
+
+
+def test_an_average_of_ones_is_one_at_the_edges_under_ceil_mode():
+    """onnxruntime 1.24 to 1.28 give 0.5 and 0.25 there."""
+    run = runner(to_onnx(torch_nn.AvgPool2d(2, ceil_mode=True), [(1, 1, 3, 3)]))
+    assert_equal(run(np.ones((1, 1, 3, 3), np.float32))[0], np.ones((1, 1, 2, 2)))
+
+
+@slow
+@pytest.mark.parametrize("name", [name for name in jaxpool.__all__ if name.startswith("segment_")])
+def test_the_number_of_segments_may_be_symbolic(name):
+    def pool(x, ids, like, library=jaxpool):
+        return getattr(library, name)(x, ids, like.shape[0])
+
+    run = runner(to_onnx(pool, [("E", 2), spec(("E",), "int32"), ("N",)]))
+    for ids, count in [([1, 0, 1, -1, 1], 3), ([0, 0], 1)]:
+        arrays = normal((len(ids), 2)), np.int32(ids), normal(count)
+        assert_same(run(*arrays), pool(*arrays, reference))
 
 
 def test_the_docstrings_example_runs():

@@ -1,5 +1,6 @@
 """Checks on the arguments that several pools share."""
 
+import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -291,7 +292,8 @@ def concrete_range(given: Any) -> tuple[Any, Any] | None:
 
 
 def check_indexable(name: str, lengths: Sequence[int]) -> None:
-    if np.prod(lengths, dtype=object) > _INT32_RANGE:
+    size = math.prod(lengths)
+    if not jax.export.is_symbolic_dim(size) and size > _INT32_RANGE:
         raise ValueError(
             f"{name} has pooled axes of lengths {tuple(lengths)}: more than the 2**31 positions "
             "that int32 indices can name. Pool it in parts."

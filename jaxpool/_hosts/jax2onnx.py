@@ -1,4 +1,4 @@
-"""All that jaxpool knows about the internals of jax2onnx 0.17.
+"""All that jaxpool knows about the internals of jax2onnx 0.20.
 
 The converter traces a model with many of JAX's functions swapped for its own. Then it hands each
 equation to the *plugin* that is registered under the name of its primitive.
@@ -6,7 +6,7 @@ equation to the *plugin* that is registered under the name of its primitive.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -17,28 +17,36 @@ from jax import lax
 from jaxpool._hosts import interpreter, jaxprs
 from jaxpool._hosts.jaxprs import Equation, Program
 
+VERSION = "0.20"
+
 # One of the converter's `onnx_ir.Value`s.
 Value = Any
 # `lowering(graph, eqn, *operands)` adds nodes to the graph, and returns the equation's results.
 Lowering = Callable[..., Value | Sequence[Value]]
 
+# These plugins replace a library's pool by one that refuses positional arguments, among others.
+# Without them, it calls `lax.reduce_window`.
+_PATCHED_POOLS = """linen.avg_pool linen.max_pool linen.min_pool linen.pool nnx.avg_pool
+nnx.max_pool eqx.nn.avg_pool eqx.nn.max_pool eqx.nn.pool""".split()  # noqa: SIM905
 _JAXS_JNP, _JAXS_LAX = dict(vars(jnp)), dict(vars(lax))
 
 
 @contextlib.contextmanager
-def _changed(names: dict[str, Any], /, **values: Any) -> Iterator[None]:
-    before = {name: names[name] for name in values}
+def _changed(names: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: names[name] for name in values if name in names}
     names.update(values)
     try:
         yield
     finally:
+        for name in values.keys() - before.keys():
+            del names[name]
         names.update(before)
 
 
 @contextlib.contextmanager
 def unpatched() -> Iterator[None]:
     """Inside, `jnp` and `lax` are JAX's own again. The converter's differ, in dtypes for one."""
-    with _changed(vars(jnp), **_JAXS_JNP), _changed(vars(lax), **_JAXS_LAX):
+    with _changed(vars(jnp), _JAXS_JNP), _changed(vars(lax), _JAXS_LAX):
         yield
 
 
@@ -55,9 +63,7 @@ class Graph:
     def _dtype(self, dtype: Any) -> Any:
         import onnx_ir
 
-        # In double precision, the converter widens every float32.
-        is_widened = dtype == np.float32 and self._context.enable_double_precision
-        return onnx_ir.DataType.from_numpy(np.dtype(np.float64 if is_widened else dtype))
+        return onnx_ir.DataType.from_numpy(np.dtype(dtype))
 
     def described(self, value: Value, aval: Any) -> Value:
         """`value`, with the dtype and the shape of `aval` where it has none."""
@@ -76,17 +82,20 @@ class Graph:
         result.dtype = inputs[0].dtype if dtype is None else self._dtype(dtype)
         return result
 
-    def max_pool_with_indices(self, x: Value, **attributes: Any) -> tuple[Value, Value]:
-        names = [self._context.fresh_name("MaxPool") for _ in range(2)]
-        y, indices = self._context.builder.MaxPool(x, _outputs=names, **attributes)
-        y.dtype, indices.dtype = x.dtype, self._dtype(np.int64)
+    def with_indices(self, operator: str, *inputs: Value, **attributes: Any) -> tuple[Value, Value]:
+        """As `node`, for an operator whose second result holds indices."""
+        names = [self._context.fresh_name(operator) for _ in range(2)]
+        y, indices = getattr(self._context.builder, operator)(*inputs, _outputs=names, **attributes)
+        y.dtype, indices.dtype = inputs[0].dtype, self._dtype(np.int64)
         return y, indices
 
     def cast(self, value: Value, dtype: Any) -> Value:
         return self.node("Cast", value, dtype=dtype, to=int(self._dtype(dtype)))
 
-    def shape(self, value: Value, **start_or_end: int) -> Value:
-        return self.node("Shape", value, dtype=np.int64, **start_or_end)
+    def shape(self, value: Value, start: int = 0, end: int = np.iinfo(np.int64).max) -> Value:
+        """Some of its lengths. `Shape` itself can choose them only from opset 15 on."""
+        whole = self.node("Shape", value, dtype=np.int64)
+        return self.node("Slice", whole, self.constant([start]), self.constant([end]))
 
     def constant(self, value: Any, dtype: Any = np.int64) -> Value:
         return self._context.bind_const_for_var(object(), np.asarray(value, dtype))
@@ -115,13 +124,14 @@ class Graph:
         types = [var.aval for var in jaxprs.as_part(program).invars]
         fresh = jax.make_jaxpr(lambda *arrays: interpreter.run(program, arrays))(*types)
         context, jaxpr = self._context, fresh.jaxpr
-        for var, constant in zip(jaxpr.constvars, fresh.consts, strict=True):
-            context.bind_const_for_var(var, np.asarray(constant))
+        context.bind_captured_arrays(jaxpr.constvars, fresh.consts)
         for var, operand in zip(jaxpr.invars, operands, strict=True):
             context.bind_value_for_var(var, operand)
-        plugins = PLUGIN_REGISTRY | {name: _Plugin(each) for name, each in lowerings.items()}
-        lower_jaxpr_with_plugins(ctx=context, jaxpr=jaxpr, registry=plugins, source="jaxpool")
-        return [context.get_value_for_var(var) for var in jaxpr.outvars]
+        with _changed(PLUGIN_REGISTRY, {name: _Plugin(each) for name, each in lowerings.items()}):
+            lower_jaxpr_with_plugins(
+                ctx=context, jaxpr=jaxpr, registry=PLUGIN_REGISTRY, source="jaxpool"
+            )
+        return [context.require_value_for_var(var) for var in jaxpr.outvars]
 
 
 class _Plugin:
@@ -130,7 +140,9 @@ class _Plugin:
 
     def lower(self, context: Any, eqn: Equation) -> None:
         graph = Graph(context)
-        operands = [graph.described(context.get_value_for_var(var), var.aval) for var in eqn.invars]
+        operands = [
+            graph.described(context.require_value_for_var(var), var.aval) for var in eqn.invars
+        ]
         results = self._lowering(graph, eqn, *operands)
         results = results if isinstance(results, Sequence) else [results]
         for var, value in zip(eqn.outvars, results, strict=True):
@@ -145,31 +157,50 @@ def register(name: str, lowering: Lowering) -> None:
     PLUGIN_REGISTRY[name] = _Plugin(lowering)
 
 
-def _inlined_jit(graph: Graph, eqn: Equation, *operands: Value) -> list[Value]:
-    return graph.inline(jaxprs.bodies(eqn)[0], operands, {})
+def _cancel_divisors(graph: Any) -> None:
+    """A sum is an `AveragePool` and a `Mul`. In another library's average, a `Div` undoes that."""
+    from onnx_ir import convenience
+
+    def made_by(operator: str, value: Value) -> bool:
+        return getattr(value.producer(), "op_type", None) == operator
+
+    for division in [node for node in graph if node.op_type == "Div"]:
+        total, divisor = division.inputs
+        if not made_by("Mul", total) or len(total.uses()) > 1 or total.is_graph_output():
+            continue
+        mean, taps = total.producer().inputs
+        source = mean.producer().inputs[0] if made_by("Transpose", mean) else mean
+        a, b = map(convenience.get_const_tensor, (taps, divisor))
+        if made_by("AveragePool", source) and a and b and np.array_equal(a.numpy(), b.numpy()):
+            convenience.replace_nodes_and_values(
+                graph, division, [division, total.producer()], [], division.outputs, [mean]
+            )
 
 
-def convert(fn: Callable[..., Any], inputs: Any, **options: Any) -> Any:
-    """`jax2onnx.to_onnx`, with three of its faults mended while it runs."""
+def convert(
+    fn: Callable[..., Any], inputs: Any, lowerings: Mapping[str, Lowering], **options: Any
+) -> Any:
+    """`jax2onnx.to_onnx`, with `lowerings` in place of its plugins for those primitives."""
     from jax2onnx import user_interface
     from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY, import_all_plugins
 
     postprocess = user_interface.postprocess_ir_model
 
-    def without_inner_shapes(model: Any, **options: Any) -> None:
+    def tidied(model: Any) -> None:
+        postprocess(model)
+        _cancel_divisors(model.graph)
         # When it cancels the transposes after a batch normalisation, it leaves the shapes between
         # them as they were, and onnxruntime refuses a ResNet. A runtime infers them anyway.
-        postprocess(model, **options)
         for value in (value for node in model.graph for value in node.outputs):
             if not value.is_graph_output():
                 value.shape = None
 
     # Importing its plugins replaces `jnp.cumsum` for good, by one that refuses `jnp.cumsum(x, 0)`.
-    with _changed(vars(jnp), cumsum=jnp.cumsum):
+    with _changed(vars(jnp), {"cumsum": jnp.cumsum}):
         import_all_plugins()
+        plugins = {name: _Plugin(each) for name, each in lowerings.items()}
         with (
-            # Its plugin for `jit` fails under JAX 0.12. With `jit` off, a `scan` would be unrolled.
-            _changed(PLUGIN_REGISTRY, jit=_Plugin(_inlined_jit)),
-            _changed(vars(user_interface), postprocess_ir_model=without_inner_shapes),
+            _changed(PLUGIN_REGISTRY, dict.fromkeys(_PATCHED_POOLS) | plugins),
+            _changed(vars(user_interface), {"postprocess_ir_model": tidied}),
         ):
             return user_interface.to_onnx(fn, inputs, **options)

@@ -53,11 +53,14 @@ def window_mean(
 ) -> Array:
     """As `mean.window_mean`."""
     attributes = _attributes(window, x, may_be_global=True)
-    if attributes is None or mask is not None or divisor is not None:
+    # Under `ceil_mode`, ONNX divides the last window by fewer taps.
+    has_one_divisor = attributes and not attributes.get("ceil_mode")
+    if attributes is None or mask is not None or not (divisor is None or has_one_divisor):
         return usual(mean.window_mean)(window, x, mask, with_padding, divisor)
     if attributes:
-        attributes["count_include_pad"] = int(with_padding)
-    return _pooled("AveragePool", window, attributes, x)[0]
+        attributes["count_include_pad"] = int(with_padding or divisor is not None)
+    (y,) = _pooled("AveragePool", window, attributes, x)
+    return y if divisor is None else y * (math.prod(attributes["kernel_shape"]) / divisor)
 
 
 def _attributes(window: Window, x: Array, *, may_be_global: bool) -> Attributes | None:
@@ -131,11 +134,21 @@ def _pooled(
     return [jnp.moveaxis(y, last, window.axes) for y in results]
 
 
+def _drops_a_window(slide: Any, stride: int) -> bool:
+    if slide.is_symbolic:
+        return slide.high + stride > slide.span
+    return slide.count <= -((slide.span - slide.low - slide.length - slide.high) // stride)
+
+
 def _lower(
     operator: str, window: Window, attributes: Attributes, graph: Graph, eqn: Equation, x: Value
 ) -> list[Value]:
     if operator == "AveragePool" and "dilations" in attributes:
         check_opset(graph, 19, "a dilated average")
+    if attributes.get("ceil_mode") and any(
+        map(_drops_a_window, window.slides, attributes["strides"])
+    ):
+        check_opset(graph, 22, "a ceil_mode whose last window would start in the padding")
     rank = len(window.slides)
     # ONNX wants a batch axis and a channel axis, and no others.
     is_reshaped = array_type(eqn.invars[0]).ndim != rank + 2
@@ -148,7 +161,7 @@ def _lower(
     if len(eqn.outvars) == 1:
         results = [graph.node(operator, planes, **attributes)]
     else:
-        y, indices = graph.max_pool_with_indices(planes, **attributes)
+        y, indices = graph.with_indices(operator, planes, **attributes)
         # ONNX counts through the whole array, and we count within a plane.
         indices = graph.node("Mod", indices, graph.constant(math.prod(window.lengths)))
         results = [y, graph.cast(indices, np.int32)]

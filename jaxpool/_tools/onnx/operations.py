@@ -1,5 +1,6 @@
-"""The ordinary operations in a pool that jax2onnx 0.17 refuses or gets wrong."""
+"""The ordinary operations in a pool that jax2onnx 0.20 refuses or gets wrong."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,42 +49,22 @@ def _broadcast(graph: Graph, eqn: Equation, x: Value, *lengths: Value) -> Value:
     return graph.node("Expand", x, graph.lengths(wanted))
 
 
-def _select(graph: Graph, eqn: Equation, *operands: Value) -> Value:
-    """`Where` broadcasts by itself, so only one of its operands needs the full shape."""
-    sources = [graph.made_by("Expand", value) for value in operands]
-    if all(sources):
-        sources[0] = None
-    pairs = zip(operands, sources, strict=True)
-    flag, if_false, if_true = (source[0] if source else value for value, source in pairs)
-    dtype = array_type(eqn.outvars[0]).dtype
-    if dtype.itemsize > 1 and dtype != np.uint32:
-        return graph.node("Where", flag, if_true, if_false, dtype=dtype)
-    # onnxruntime has no kernel for some of these.
-    wide = (graph.cast(value, np.int64) for value in (if_true, if_false))
-    return graph.cast(graph.node("Where", flag, *wide, dtype=np.int64), dtype)
-
-
-def _reshape(graph: Graph, eqn: Equation, x: Value) -> Value:
-    if eqn.params["dimensions"] is not None:
-        x = graph.node("Transpose", x, perm=eqn.params["dimensions"])
-    return graph.node("Reshape", x, graph.lengths(array_type(eqn.outvars[0]).shape), allowzero=1)
-
-
-def _not_equal(graph: Graph, eqn: Equation, a: Value, b: Value) -> Value:
-    return graph.node("Not", graph.node("Equal", a, b, dtype=bool))
-
-
-def _is_finite(graph: Graph, eqn: Equation, x: Value) -> Value:
-    infinity = graph.constant(np.inf, array_type(eqn.invars[0]).dtype)
-    return graph.node("Less", graph.node("Abs", x), infinity, dtype=bool)
-
-
 def _atanh(graph: Graph, eqn: Equation, x: Value) -> Value:
     if array_type(eqn.invars[0]).dtype == np.float64:
         raise NotImplementedError(
             "an exponent near 0 needs atanh, which onnxruntime lacks in float64. Pool float32."
         )
     return graph.node("Atanh", x)
+
+
+def _sort(graph: Graph, eqn: Equation, *arrays: Value) -> Sequence[Value]:
+    """The converter's needs a fixed length. `TopK` is stable, so the first key is sorted last."""
+    axis = eqn.params["dimension"]
+    length, options = graph.shape(arrays[0], axis, axis + 1), {"axis": axis}
+    for key in reversed(range(eqn.params["num_keys"])):
+        _, order = graph.with_indices("TopK", arrays[key], length, largest=0, **options)
+        arrays = tuple(graph.node("GatherElements", array, order, **options) for array in arrays)
+    return arrays
 
 
 def _shift(graph: Graph, eqn: Equation, *operands: Value) -> Value:
@@ -96,12 +77,9 @@ LOWERINGS: dict[str, Lowering] = {
     NODES.name: lower_nodes,
     "atanh": _atanh,
     "broadcast_in_dim": _broadcast,
-    "is_finite": _is_finite,
-    "ne": _not_equal,
     "pad": _pad,
-    "reshape": _reshape,
     "rem": _remainder,
-    "select_n": _select,
     "shift_right_arithmetic": _shift,
+    "sort": _sort,
     "squeeze": _squeeze,
 }

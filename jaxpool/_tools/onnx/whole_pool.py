@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching
 from jaxpool._hosts import interpreter, jax2onnx, jaxprs
 from jaxpool._hosts.jax2onnx import Graph, Value
 from jaxpool._hosts.jaxprs import Equation, Program
+from jaxpool._tools.onnx.nodes import check_opset
 from jaxpool._tools.onnx.operations import LOWERINGS
 
 _POOL = Primitive("jaxpool_onnx_pool")
@@ -80,6 +81,7 @@ def _check_dtypes(arrays: list[Any]) -> None:
 
 def _lower(graph: Graph, eqn: Equation, *operands: Value) -> list[Value]:
     with _refusals_naming(eqn.params["name"]):
+        check_opset(graph, 13, "it")
         return graph.inline(_without_dead_code(eqn.params["body"]), operands, LOWERINGS)
 
 
