@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from flax import linen
 
 import jaxpool
-from benchmarks import estimates, formulas, gpu_groups, gpu_steps
+from benchmarks import estimates, formulas, gpu_checkpoints, gpu_groups, gpu_steps
 from benchmarks.estimates import DTYPES
 from benchmarks.formulas import Pool, bound
 from benchmarks.report import Row, size_name, table
@@ -171,8 +171,9 @@ def main() -> None:
         for each in (cases(), estimates.cases(every_shape=args.every_shape))
     )
     steps = [(n, dtype) for n in gpu_steps.networks() for dtype in n.dtypes if args.only in n.name]
+    normalised = [(n,) for n in gpu_checkpoints.NETWORKS if args.only in n.name]
     groups = [(case,) for case in gpu_groups.cases() if args.only in case.name]
-    if not (counted or timed or steps or groups):
+    if not (counted or timed or steps or normalised or groups):
         parser.error(f"--only {args.only!r} matches no case. Try 'max', 'average' or 'step'.")
 
     print(f"From XLA's compilers, forward plus backward; JAX {jax.__version__}. Nothing is timed.")
@@ -185,6 +186,7 @@ def main() -> None:
                 tables["Estimated times on an H200"] = estimates.estimate, timed
                 tables["Global and segment pools on the H100"] = gpu_groups.measure, groups
                 tables["Whole training steps on the H100"] = gpu_steps.measure, steps
+                tables["Checkpoints on the H100"] = gpu_checkpoints.measure, normalised
             for title, (row, chosen) in tables.items():
                 if rows := list(threads.map(row, *zip(*chosen, strict=True))):
                     print(f"\n### {title}\n\n{table(rows)}", flush=True)

@@ -1,7 +1,7 @@
 """Whole training steps, compiled for an H100: `swap_pools` over Flax's own pools and ReLUs."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from flax import linen
 
 import jaxpool
 from benchmarks import zoo
-from benchmarks.compiled_cost import FOR_COUNTING, Cost, compile_for, cost_of
+from benchmarks.compiled_cost import FOR_COUNTING, compile_for, cost_of
 from benchmarks.networks import training_step
 from benchmarks.report import Row, size_name
 
@@ -63,17 +63,18 @@ def networks() -> Iterator[Network]:
         yield Network(kind, theirs, (64, 2048, 3), 1.02, 1.05, ours=ours)
 
 
-def step_cost(apply: Callable[..., Any], variables: Any, x: jax.ShapeDtypeStruct) -> Cost:
-    step, first_state = training_step(apply)
+def compiled_step(variables: Any, x: jax.ShapeDtypeStruct, *loss: Any) -> Any:
+    """`loss` holds the arguments of `training_step`."""
+    step, first_state = training_step(*loss)
     arguments = variables, jax.eval_shape(first_state, variables), x
-    return cost_of(compile_for("H100", step, arguments, _OPTIONS | FOR_COUNTING["H100"]))
+    return compile_for("H100", step, arguments, _OPTIONS | FOR_COUNTING["H100"])
 
 
 def measure(network: Network, dtype: str) -> Row:
     model, x = network.model, jax.ShapeDtypeStruct(network.shape, dtype)
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
     apply = network.ours.apply if network.ours else jaxpool.swap_pools(model.apply)
-    ours, flax = (step_cost(f, variables, x) for f in (apply, model.apply))
+    ours, flax = (cost_of(compiled_step(variables, x, f)) for f in (apply, model.apply))
     memory, moved = ours.temporary / flax.temporary, ours.moved / flax.moved
     is_over = memory > network.memory or moved > network.moved
     return {

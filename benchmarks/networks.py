@@ -14,7 +14,9 @@ from benchmarks.measure import Bench, calling
 from benchmarks.report import Row, size_name
 
 
-def training_step(apply: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
+def training_step(
+    apply: Callable[..., Any], wrap: Callable[[Any], Any] = lambda loss: loss
+) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
     """`step(variables, state, x)`, of SGD with momentum, and a maker of its first state."""
     optimizer = optax.sgd(0.01, momentum=0.9)
 
@@ -26,7 +28,7 @@ def training_step(apply: Callable[..., Any]) -> tuple[Callable[..., Any], Callab
             logits, labels = logits.astype("float32"), jnp.arange(len(x)) % 10
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), changed
 
-        grads, changed = jax.grad(loss, has_aux=True)(variables["params"])
+        grads, changed = jax.grad(wrap(loss), has_aux=True)(variables["params"])
         updates, state = optimizer.update(grads, state)
         return changed | {"params": optax.apply_updates(variables["params"], updates)}, state
 

@@ -1,5 +1,6 @@
 """Networks as people write them in Flax, with Flax's pools. Each gives logits."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -115,14 +116,63 @@ class ResNet18(linen.Module):
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        def unit(x: jax.Array, features: int, size: int, stride: int = 1) -> jax.Array:
-            return batch_norm(conv(x, features, size, stride, padding=size // 2, use_bias=False))
-
-        x = linen.max_pool(linen.relu(unit(x, 64, 7, 2)), (3, 3), (2, 2), [(1, 1)] * 2)
+        x = linen.max_pool(linen.relu(_unit(x, 64, 7, 2)), (3, 3), (2, 2), [(1, 1)] * 2)
         for features in (64, 64, 128, 128, 256, 256, 512, 512):
             stride = features // x.shape[-1]
-            y = unit(linen.relu(unit(x, features, 3, stride)), features, 3)
-            x = linen.relu(y + (x if stride == 1 else unit(x, features, 1, stride)))
+            y = _unit(linen.relu(_unit(x, features, 3, stride)), features, 3)
+            x = linen.relu(y + (x if stride == 1 else _unit(x, features, 1, stride)))
+        return logits(x)
+
+
+class ResNet50(linen.Module):
+    """With `is_checkpointed`, each block is under `linen.remat`."""
+
+    is_checkpointed: bool = False
+
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = linen.max_pool(linen.relu(_unit(x, 64, 7, 2)), (3, 3), (2, 2), [(1, 1)] * 2)
+        for stage, count in enumerate((3, 4, 6, 3)):
+            for stride in [2 if stage else 1] + [1] * (count - 1):
+                block = functools.partial(_bottleneck, features=64 << stage, stride=stride)
+                x = _block(block, self.is_checkpointed)(x)
+        return logits(x)
+
+
+def _unit(x: jax.Array, features: int, size: int, stride: int = 1) -> jax.Array:
+    return batch_norm(conv(x, features, size, stride, padding=size // 2, use_bias=False))
+
+
+def _bottleneck(x: jax.Array, features: int, stride: int) -> jax.Array:
+    y = linen.relu(_unit(linen.relu(_unit(x, features, 1)), features, 3, stride))
+    y = _unit(y, 4 * features, 1)
+    return linen.relu(y + (x if x.shape == y.shape else _unit(x, 4 * features, 1, stride)))
+
+
+class _Block(linen.Module):
+    layers: Callable[[jax.Array], jax.Array]
+
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.layers(x)
+
+
+def _block(layers: Callable[[jax.Array], jax.Array], is_checkpointed: bool) -> linen.Module:
+    return (linen.remat(_Block) if is_checkpointed else _Block)(layers)
+
+
+class NormalisedVGG(linen.Module):
+    """Each stage is a block, as in `ResNet50`."""
+
+    is_checkpointed: bool = False
+
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def stage(x: jax.Array, features: int) -> jax.Array:
+            return halved(normalised_block(normalised_block(x, features), features))
+
+        for features in (64, 128, 256):
+            x = _block(functools.partial(stage, features=features), self.is_checkpointed)(x)
         return logits(x)
 
 
