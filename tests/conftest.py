@@ -8,6 +8,7 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
+from jax._src import compiler
 
 from jaxpool._backends.cpu.loops import CPU
 from jaxpool._backends.gpu import GPU
@@ -132,6 +133,19 @@ def _release_executables():
     # What is left will stay. Every check for a leak would otherwise walk through all of it.
     gc.collect()
     gc.freeze()
+
+
+def _with_the_older_emitters(*args, usual=compiler.get_compile_options, **kwargs):
+    """They write a fusion's loops straight to LLVM, and so compile much faster."""
+    options = usual(*args, **kwargs)
+    if jax.config.values["jax_disable_most_optimizations"]:
+        options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
+    return options
+
+
+# Later versions no longer have them.
+if jax.__version_info__ < (0, 11):
+    compiler.get_compile_options = _with_the_older_emitters
 
 
 @contextlib.contextmanager
