@@ -60,7 +60,7 @@ from jaxpool._tools.rewrite import rewrite_gradients
 from jaxpool._tools.saved import saved_for_backward
 from jaxpool._tools.swap.swap import swap_pools
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "Comparison",

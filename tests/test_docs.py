@@ -104,11 +104,26 @@ def test_sessions_in_a_page(page, request):
     # The README's other blocks have their own tests below.
     others = [kind for kind, _ in blocks(page) if kind != "pycon"]
     assert others == (["sh", "python"] if page.name == "README.md" else [])
-    text = "\n".join(code for kind, code in blocks(page) if kind == "pycon")
+    sessions = [code for kind, code in blocks(page) if kind == "pycon"]
+    assert "".join(sessions).count(">>> ") == page.read_text().count(">>> ")
+    run_sessions(page, [code for code in sessions if page != PAGES[0] or "torch" not in code])
+
+
+def test_the_readmes_sessions_with_torch(torch):
+    run_sessions(PAGES[0], [code for kind, code in blocks(PAGES[0]) if kind == "pycon"])
+
+
+def run_sessions(page, sessions):
+    text = "\n".join(sessions)
     # A report names the file that a model is in, and these examples are in none.
-    text = re.sub(r"(?<=source) +|model\.py:\d+ +", "...", text)
+    text = re.sub(r"(?<=source) +| +model\.py:\d+ +", "...", text)
     test = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    assert run_doctests([test]) == page.read_text().count(">>> ")
+    assert run_doctests([test]) == text.count(">>> ")
+
+
+def test_the_readmes_grid_names_real_pools():
+    names = re.findall(r"`(\w+_pool)`", PAGES[0].read_text())
+    assert len(names) >= 28 and set(names) <= set(jaxpool.__all__)
 
 
 def test_the_readme_example_prints_what_it_says():
