@@ -318,6 +318,13 @@ def is_window_reduction(eqn: PrimitiveCall) -> bool:
     return eqn.primitive.name.startswith("reduce_window")
 
 
+def pooled_slides(eqn: Equation) -> dict[int, tuple[Any, ...]]:
+    """For each axis that a `reduce_window` pools or pads: size, stride, padding and dilation."""
+    keys = ("window_dimensions", "window_strides", "padding", "window_dilation")
+    slides = dict(enumerate(zip(*(eqn.params[key] for key in keys), strict=True)))
+    return {axis: slide for axis, slide in slides.items() if slide[:3] != (1, 1, (0, 0))}
+
+
 def window_reduction(eqn: Equation) -> WindowReduction | None:
     """`eqn` as a pool, if it takes the maximum, minimum or sum of windows."""
     name, params = eqn.primitive.name, eqn.params
@@ -329,14 +336,12 @@ def window_reduction(eqn: Equation) -> WindowReduction | None:
         is_plain = True
     if kind is None:
         return None
-    keys = ("window_dimensions", "window_strides", "padding", "window_dilation")
-    per_axis = dict(enumerate(zip(*(params[key] for key in keys), strict=True)))
-    if not (is_plain and per_axis and set(params["base_dilation"]) == {1}):
+    if not (is_plain and set(params["base_dilation"]) == {1}):
         return WindowReduction(kind, None)
-    axes = [axis for axis, entry in per_axis.items() if entry[:3] != (1, 1, (0, 0))] or [0]
+    slides = pooled_slides(eqn) or {0: (1, 1, (0, 0), params["window_dilation"][0])}
     names = ("window_shape", "strides", "padding", "dilation")
-    columns = zip(*(per_axis[axis] for axis in axes), strict=True)
-    return WindowReduction(kind, dict(zip(names, columns, strict=True), axes=axes))
+    columns = zip(*slides.values(), strict=True)
+    return WindowReduction(kind, dict(zip(names, columns, strict=True), axes=list(slides)))
 
 
 def _merge(program: Program) -> str:

@@ -45,7 +45,7 @@ def _wide(dtype: Any) -> Any:
     return np.dtype(complex if jnp.issubdtype(dtype, jnp.complexfloating) else float)
 
 
-def widened(value: Any) -> Any:
+def _widened(value: Any) -> Any:
     is_float = has_gradient(value) and not isinstance(value, jax.Ref)
     return jnp.asarray(value, _wide(value.dtype)) if is_float else value
 
@@ -94,7 +94,7 @@ class Widening(Interpreter):
             return self.unroll(step, operands)
         if name == "reduce_precision":
             return operands
-        operands = list(map(widened, operands))
+        operands = list(map(_widened, operands))
         if name in REBUILDERS:
             return self.rebuild(step, operands)
         results = bind(eqn, operands, **jaxprs.retyped_parameters(eqn, _wide, self._retraced))
@@ -110,7 +110,7 @@ class Widening(Interpreter):
         results = super().run(program, operands, around)
         # A loop's carry keeps its type, and branches agree in theirs, even where one is a constant.
         is_inlined = around and jaxprs.only_calls(around[0])
-        return results if is_inlined else list(map(widened, results))
+        return results if is_inlined else list(map(_widened, results))
 
     def _retraced(self, body: Program) -> ClosedJaxpr:
         """The function with which a reduction or a scatter merges two elements."""

@@ -56,9 +56,7 @@ def _by_slices(eqn: Equation, x: Array, *rest: Array) -> list[Array]:
         raise NotImplementedError(
             "it has several operands, or a base_dilation. Pool each array by itself, undilated."
         )
-    keys = "window_dimensions", "window_strides", "padding", "window_dilation"
-    slides = dict(enumerate(zip(*(params[key] for key in keys), strict=True)))
-    slides = {axis: slide for axis, slide in slides.items() if slide[:3] != (1, 1, (0, 0))}
+    slides = jaxprs.pooled_slides(eqn)
     if any(jax.export.is_symbolic_dim(x.shape[axis]) for axis in slides):
         raise NotImplementedError("ONNX has no such pool. Fix the lengths of the pooled axes.")
     start, merge = _start_and_merge(eqn, x.dtype, *rest)

@@ -177,8 +177,10 @@ def _judge_gradients(experiment: Experiment) -> Comparison:
 
 def _may_be_a_tie(gradient: Compared) -> bool:
     """Jitter changes the scale of the inputs, which alone can bring other errors within bounds."""
-    if _is_slight(gradient) or not gradient.shrinks:
-        return not _is_slight(gradient)
+    if _is_slight(gradient):
+        return False
+    if not gradient.shrinks:
+        return True
     # A tie moves much of an element's gradient. So does rounding, if the whole gradient is no
     # larger than the rounding of the cotangent, which is about 1.
     worst = gradient.excess.max()

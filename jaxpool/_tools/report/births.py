@@ -170,7 +170,7 @@ class Trial(Interpreter):
         constants = [x for var, x in pairs if isinstance(var, Literal) and _bad(x) is not None]
         inherited = [None if isinstance(var, Literal) else _bad(x) for var, x in pairs]
         if any(mask is not None for mask in inherited):
-            if _holds_nan(results) and not _holds_nan(operands):
+            if self._real is None and _holds_nan(results) and not _holds_nan(operands):
                 self.turning_to_nan[self._count] = step
             # What is born here is still bad once the operands are mended.
             again = bind(eqn, list(map(_mended, operands, inherited))) if may_repeat else []
@@ -178,6 +178,8 @@ class Trial(Interpreter):
             # But it may be bad then only because the mended operand is no valid one.
             if not constants and any(mask is not None for mask in bad):
                 bad = list(map(_within, bad, _out_of_reach(eqn, operands, inherited)))
-        magnitudes = tuple(map(_largest, filter(has_gradient, operands)))
+        # Only the real run's births are described, and most bad results only pass a NaN on.
+        is_listed = self._real is None and any(mask is not None for mask in bad)
+        magnitudes = tuple(map(_largest, filter(has_gradient, operands))) if is_listed else ()
         birth = Birth(step, next(iter(constants), None), magnitudes)
         return [self._born(y, mask, birth) for y, mask in zip(results, bad, strict=True)]

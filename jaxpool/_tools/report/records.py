@@ -13,7 +13,8 @@ from jax.extend.core import unmapped_aval
 from jaxpool._hosts import jaxprs
 from jaxpool._sites.replay import Replay, as_it_was
 from jaxpool._sites.search import Block, Found
-from jaxpool._sites.zeros import add_to, has_gradient, zero_like_batch, zeros_of
+from jaxpool._sites.zeros import add_to, zero_like_batch, zeros_of
+from jaxpool._tools.float64 import float_dtypes
 from jaxpool._tools.report.flow import Setting
 from jaxpool._tools.report.rows import Row, has_units
 from jaxpool._tools.report.ties import can_count_ties, tie_share
@@ -90,10 +91,7 @@ def record(
 
 def _has_a_dtype_of_short_range(block: Block) -> bool:
     """Such as float16, whose smallest number is 6e-8. bfloat16 has the range of float32."""
-    types = (
-        jaxprs.array_type(var) for eqn in jaxprs.equations(block.program) for var in eqn.outvars
-    )
-    floats = {aval.dtype for aval in types if has_gradient(aval)}
+    floats = set(float_dtypes(block.program))
     return any(jnp.finfo(dtype).minexp > jnp.finfo(np.float32).minexp for dtype in floats)
 
 
