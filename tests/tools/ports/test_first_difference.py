@@ -234,8 +234,10 @@ def test_a_recurrent_network_costs_the_same_for_each_step(torch, settles, loop):
         assert result.first_difference.operation == "exp"
         return match.call_count
 
-    # Were every pair of steps tried, five times the steps would take 25 times the tries.
-    assert 0 < tries(150) < 6 * tries(30)
+    # Were every pair of steps tried, n times the steps would take n * n times the tries.
+    shortest = tries(30)
+    assert 0 < tries(90) < 4 * shortest
+    assert 0 < tries(150) < 6 * shortest
 
 
 def test_a_port_that_cannot_be_traced_is_still_judged(torch):
